@@ -1,0 +1,128 @@
+#include "cpu/attention_tile.h"
+
+namespace msf::cpu {
+namespace {
+
+template <int Half>
+struct Interleave {
+  static constexpr int lane(int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
+};
+
+// Each round rotates the bits of (row, lane) by one, so log2(kLanes) rounds swap the two.
+MSF_INLINE void transpose(Vec (&v)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = shuffle<Interleave<0>>(v[i], v[i + kLanes / 2]);
+      next[2 * i + 1] = shuffle<Interleave<1>>(v[i], v[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) v[i] = next[i];
+  }
+}
+
+// Calls visit(offset in a tile, values) for each vector of the tile that is m's transpose.
+template <class T, class Visit>
+void visit_transposed(const T* data, const Matrices& m, int64_t queries, int64_t cols,
+                      Visit visit) {
+  for (int64_t i = 0; i < queries; i += kLanes) {
+    const int64_t rows = std::min<int64_t>(kLanes, queries - i);
+    for_each_vector(cols, [&](int64_t j, auto count) {
+      Vec v[kLanes];
+      for (int r = 0; r < kLanes; ++r) {
+        const T* from = data + (i + std::min<int64_t>(r, rows - 1)) * m.row + j * m.col;
+        v[r] = r >= rows ? Vec{} : m.col ? load(from, count) : splat(load(from, 1)[0]);
+      }
+      transpose(v);
+      for (int c = 0; c < count; ++c) visit((j + c) * kPanel + i, v[c]);
+    });
+  }
+}
+
+// The same for a mask or bias, which is often one row for all queries.
+template <class T, class Visit>
+void visit_over_scores(const T* data, const Matrices& m, const Panel& panel, int64_t keys,
+                       Visit visit) {
+  if (m.row != 0 || m.col == 0) return visit_transposed(data, m, panel.queries.count, keys, visit);
+  for_each_vector(keys, [&](int64_t j, auto count) {
+    const Vec row = load(data + j, count);
+    for (int c = 0; c < count; ++c) {
+      if (row[c] == 0) continue;
+      for (int64_t i = 0; i < panel.queries.count; i += kLanes) {
+        visit((j + c) * kPanel + i, splat(row[c]));
+      }
+    }
+  });
+}
+
+void block_future_keys(float* scores, const Panel& panel, Range keys, int64_t diagonal) {
+  // Key j of the tile is hidden from the panel's first `shift + j` queries.
+  const int64_t shift = keys.first - diagonal - panel.queries.first;
+  for (int64_t j = std::max<int64_t>(0, 1 - shift); j < keys.count; ++j) {
+    std::fill_n(scores + j * kPanel, std::min<int64_t>(shift + j, kPanel), -kInfinity);
+  }
+}
+
+}  // namespace
+
+void load_transposed(float* to, const Matrices& m, const Panel& panel, int64_t cols, float factor) {
+  with_floats(panel.in(m), [&](const auto* data) {
+    visit_transposed(data, m, panel.queries.count, cols,
+                     [&](int64_t at, Vec v) { store(to + at, v * factor); });
+  });
+}
+
+void store_transposed(const Matrices& m, const Panel& panel, Range cols, const float* from,
+                      float factor) {
+  with_floats(panel.in(m, cols.first), [&](auto* data) {
+    for (int64_t i = 0; i < panel.queries.count; i += kLanes) {
+      const int64_t rows = std::min<int64_t>(kLanes, panel.queries.count - i);
+      for_each_vector(cols.count, [&](int64_t j, auto count) {
+        Vec v[kLanes];
+        for (int c = 0; c < kLanes; ++c) {
+          v[c] = c < count ? load(from + (j + c) * kPanel + i) * factor : Vec{};
+        }
+        transpose(v);
+        for (int r = 0; r < rows; ++r) store(data + (i + r) * m.row + j, v[r], count);
+      });
+    }
+  });
+}
+
+const float* dense_rows(Span first, int64_t stride, int64_t rows, int64_t cols, int64_t pitch,
+                        Buffer& buffer) {
+  if (first.dtype == DType::F32 && stride == cols && pitch == cols) return first.as<float>();
+  // The last vector of a row may spill zeros into the next row, which is written after it.
+  float* to = buffer.reserve(rows * pitch + kLanes);
+  with_floats(first, [&](const auto* from) {
+    for (int64_t i = 0; i < rows; ++i) {
+      for_each_vector(cols, [&](int64_t j, auto count) {
+        store(to + i * pitch + j, load(from + i * stride + j, count));
+      });
+    }
+  });
+  return to;
+}
+
+void compute_scores(float* scores, const Attention& p, const Panel& panel, Range keys, Scalars k,
+                    const float* query_t) {
+  matmul(Into::kOverwrite, {scores, kPanel}, k, {query_t, kPanel}, keys.count, panel.vectors(),
+         p.head_size);
+  if (p.bias) {
+    with_floats(panel.in(p.bias, keys.first), [&](const auto* bias) {
+      visit_over_scores(bias, p.bias, panel, keys.count,
+                        [&](int64_t at, Vec v) { store(scores + at, load(scores + at) + v); });
+    });
+  }
+  if (p.mask) {
+    const bool* mask = panel.in(p.mask, keys.first).as<bool>();
+    visit_over_scores(mask, p.mask, panel, keys.count, [&](int64_t at, Vec blocked) {
+      store(scores + at, blocked != 0.0f ? splat(-kInfinity) : load(scores + at));
+    });
+  }
+  block_future_keys(scores, panel, keys, p.diagonal());
+}
+
+}  // namespace msf::cpu

@@ -1,0 +1,70 @@
+// The tiles that attention's forward and backward kernels share.
+//
+// A tile of scores is held transposed: one row per key, and a panel of queries along the SIMD
+// lanes. A softmax then needs no reduction across lanes, and keys and values enter every product as
+// broadcast scalars, so they need no packing and the head size no padding.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "core/attention.h"
+#include "cpu/matmul.h"
+#include "cpu/memory.h"
+
+namespace msf::cpu {
+
+constexpr int kPanel = 64;    // Queries in a tile.
+constexpr int kKeyTile = 96;  // Keys in a tile: whole matmul blocks, and whole vectors.
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+struct Range {
+  int64_t first, count;
+
+  int64_t end() const { return first + count; }
+};
+
+// The nth piece of [0, total).
+inline Range piece(int64_t n, int64_t size, int64_t total) {
+  return {n * size, std::min(size, total - n * size)};
+}
+
+// Up to kPanel queries of one head.
+struct Panel {
+  int64_t b, h;
+  Range queries;
+
+  int64_t vectors() const { return ceil_div<int64_t>(queries.count, kLanes); }
+  Span in(const Matrices& m, int64_t col = 0) const { return m.at(b, h, queries.first, col); }
+
+  // No query here sees a key from this one on.
+  int64_t key_limit(const Attention& p) const {
+    return std::clamp<int64_t>(queries.end() + p.diagonal(), 0, p.keys);
+  }
+};
+
+// to[col][query] = factor * m[query][col], with zeros in the lanes past the last query.
+void load_transposed(float* to, const Matrices& m, const Panel& panel, int64_t cols, float factor);
+
+// m[query][col] = factor * from[col][query] for a range of columns.
+void store_transposed(const Matrices& m, const Panel& panel, Range cols, const float* from,
+                      float factor);
+
+// Rows as float32: in place if they are dense float32 already, or else copied into `buffer`.
+// `pitch` is their length, or that padded to whole vectors.
+const float* dense_rows(Span first, int64_t stride, int64_t rows, int64_t cols, int64_t pitch,
+                        Buffer& buffer);
+
+// A tile's keys or values.
+inline Scalars key_rows(const Attention& p, const Matrices& m, const Panel& panel, Range keys,
+                        Buffer& buffer) {
+  const Span first = m.at(panel.b, panel.h / p.group(), keys.first);
+  return {dense_rows(first, m.row, keys.count, p.head_size, p.head_size, buffer), p.head_size, 1};
+}
+
+// scores[key][query], with the bias added and -infinity where a key is blocked.
+// `query_t` is the panel's queries, transposed and scaled.
+void compute_scores(float* scores, const Attention& p, const Panel& panel, Range keys, Scalars k,
+                    const float* query_t);
+
+}  // namespace msf::cpu

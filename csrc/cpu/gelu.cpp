@@ -1,0 +1,94 @@
+#include "core/backend.h"
+#include "core/gelu_rule.h"
+#include "cpu/rows.h"
+
+namespace msf::cpu {
+namespace {
+
+struct Math {
+  static MSF_INLINE Vec abs(Vec v) { return bit_cast<Vec>(bit_cast<Bits>(v) & 0x7fffffff); }
+  static MSF_INLINE Vec min(Vec v, float limit) { return cpu::min(splat(limit), v); }
+  static MSF_INLINE Vec reciprocal(Vec v) { return 1.0f / v; }
+  static MSF_INLINE Vec exp(Vec v) { return exp_nonpositive(v); }
+};
+
+// `bias` is null, or padded to whole vectors.
+template <class Form, class T>
+void forward_run(const T* x, const float* bias, T* y, int64_t n) {
+  for_each_vector(n, [&](int64_t i, auto count) {
+    const Vec v = load(x + i, count);
+    store(y + i, gelu<Form, Math>(bias ? v + load(bias + i) : v), count);
+  });
+}
+
+template <class Form, class T>
+void backward_run(const T* x, const T* dy, const float* bias, T* dx, float* dbias, int64_t n) {
+  for_each_vector(n, [&](int64_t i, auto count) {
+    const Vec v = load(x + i, count);
+    const Vec result = load(dy + i, count) * gelu_slope<Form, Math>(bias ? v + load(bias + i) : v);
+    store(dx + i, result, count);
+    if (bias) store(dbias + i, load(dbias + i) + result);
+  });
+}
+
+// Without a bias, rows mean nothing. Calls body(first element, count).
+template <class Body>
+void in_flat_runs(int64_t numel, const Body& body) {
+  RowBlocks::for_mapping(numel, 1).in_parallel(
+      [&](int64_t, int64_t first, int64_t end) { body(first, end - first); });
+}
+
+template <class Form, class T>
+void forward(const Gelu& p, const T* x) {
+  T* y = p.y.as<T>();
+  if (!p.bias) {
+    return in_flat_runs(p.rows * p.cols, [&](int64_t at, int64_t n) {
+      forward_run<Form>(x + at, nullptr, y + at, n);
+    });
+  }
+  Buffer biases;
+  const float* bias = biases.widened(p.bias, p.cols, 0);
+  RowBlocks::for_mapping(p.rows, p.cols).in_parallel([&](int64_t, int64_t first, int64_t end) {
+    for (int64_t at = first * p.cols; at < end * p.cols; at += p.cols) {
+      forward_run<Form>(x + at, bias, y + at, p.cols);
+    }
+  });
+}
+
+template <class Form, class T>
+void backward(const GeluGrad& p, const T* x) {
+  const T* dy = p.dy.as<T>();
+  T* dx = p.dx.as<T>();
+  if (!p.bias) {
+    return in_flat_runs(p.rows * p.cols, [&](int64_t at, int64_t n) {
+      backward_run<Form>(x + at, dy + at, nullptr, dx + at, nullptr, n);
+    });
+  }
+  Buffer biases;
+  const float* bias = biases.widened(p.bias, p.cols, 0);
+  const RowBlocks blocks = RowBlocks::for_column_sums(p.rows, p.cols);
+  float* memory = workspace(p.scratch, ColumnSums::floats_needed(p.rows, p.cols));
+  const ColumnSums dbias(memory, blocks.size(), p.cols);
+  blocks.in_parallel([&](int64_t block, int64_t first, int64_t end) {
+    float* part = dbias.start(block);
+    for (int64_t at = first * p.cols; at < end * p.cols; at += p.cols) {
+      backward_run<Form>(x + at, dy + at, bias, dx + at, part, p.cols);
+    }
+  });
+  dbias.finish(p.dbias);
+}
+
+}  // namespace
+}  // namespace msf::cpu
+
+void msf::backend::run(const Gelu& p, void*) {
+  cpu::with_floats(p.x, [&](const auto* x) {
+    *p.use_tanh ? cpu::forward<TanhForm>(p, x) : cpu::forward<ErfForm>(p, x);
+  });
+}
+
+void msf::backend::run(const GeluGrad& p, void*) {
+  cpu::with_floats(p.x, [&](const auto* x) {
+    *p.use_tanh ? cpu::backward<TanhForm>(p, x) : cpu::backward<ErfForm>(p, x);
+  });
+}

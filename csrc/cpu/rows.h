@@ -1,0 +1,81 @@
+// Splits a matrix into blocks of rows, and sums its columns over them in a fixed order.
+#pragma once
+
+#include <algorithm>
+
+#include "core/tensor.h"
+#include "cpu/memory.h"
+#include "cpu/pool.h"
+
+namespace msf::cpu {
+
+constexpr int64_t kTaskElements = 1 << 15;  // Enough work to be worth waking a thread.
+
+class RowBlocks {
+ public:
+  static RowBlocks for_mapping(int64_t rows, int64_t cols) {
+    return {rows, ceil_div(kTaskElements, std::max<int64_t>(cols, 1))};
+  }
+
+  // Each block leaves a row of partial sums, so there are few blocks and they are tall.
+  static RowBlocks for_column_sums(int64_t rows, int64_t cols) {
+    const int64_t tall = std::min<int64_t>(32, ceil_div<int64_t>(rows, 8));
+    return {rows, std::max({for_mapping(rows, cols).height_, tall, ceil_div<int64_t>(rows, 256)})};
+  }
+
+  int64_t size() const { return ceil_div(rows_, height_); }
+
+  // Calls body(block, first row, end row).
+  template <class Body>
+  void in_parallel(const Body& body) const {
+    parallel_for(size(), [&](int64_t block) {
+      body(block, block * height_, std::min(rows_, (block + 1) * height_));
+    });
+  }
+
+ private:
+  RowBlocks(int64_t rows, int64_t height) : rows_(rows), height_(height) {}
+  int64_t rows_, height_;
+};
+
+// One row of partial sums per block, in the op's workspace.
+class ColumnSums {
+ public:
+  static int64_t floats_needed(int64_t rows, int64_t cols) {
+    return RowBlocks::for_column_sums(rows, cols).size() * pitch(cols) + kLine;
+  }
+
+  ColumnSums(float* memory, int64_t blocks, int64_t cols) : blocks_(blocks), cols_(cols) {
+    const uintptr_t past_line = reinterpret_cast<uintptr_t>(memory) / sizeof(float) % kLine;
+    partials_ = memory + (kLine - past_line) % kLine;
+  }
+
+  // Zeros, padded to whole vectors.
+  float* start(int64_t block) const {
+    float* row = partials_ + block * pitch(cols_);
+    std::fill_n(row, pitch(cols_), 0.0f);
+    return row;
+  }
+
+  void finish(float* sums) const {
+    const int64_t width = pitch(ceil_div(4 * kTaskElements, std::max<int64_t>(blocks_, 1)));
+    parallel_for(ceil_div(cols_, width), [&](int64_t task) {
+      const int64_t first = task * width, n = std::min(width, cols_ - first);
+      std::fill_n(sums + first, n, 0.0f);
+      for (int64_t block = 0; block < blocks_; ++block) {
+        const float* row = partials_ + block * pitch(cols_);
+        for (int64_t j = first; j < first + n; ++j) sums[j] += row[j];
+      }
+    });
+  }
+
+ private:
+  // Rows start on cache lines, so that no two threads share one.
+  static constexpr int64_t kLine = 16;
+  static int64_t pitch(int64_t cols) { return ceil_div(cols, kLine) * kLine; }
+
+  float* partials_;
+  int64_t blocks_, cols_;
+};
+
+}  // namespace msf::cpu
