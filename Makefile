@@ -1,0 +1,42 @@
+# Every target makes the virtual environment and builds the kernels if they are missing or stale.
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+BUILD_TOOLS = "setuptools>=77" cmake ninja pybind11
+NATIVE_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu*')
+
+.PHONY: build demo test bench lint format
+
+build: $(VENV)/.base
+	python setup.py --quiet build_ext --inplace
+
+demo: build $(VENV)/.demo
+	python examples/digits.py
+
+test: build $(VENV)/.test
+	python -m pytest -n 2
+
+bench: build $(VENV)/.test
+	python -m pytest bench
+
+lint: $(VENV)/.lint
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/.lint
+	ruff format .
+	clang-format -i $(NATIVE_SOURCES)
+
+$(VENV)/.base: pyproject.toml
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(BUILD_TOOLS)
+	$(VENV)/bin/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+# One stamp for each extra in pyproject.toml.
+$(VENV)/.%: $(VENV)/.base
+	$(VENV)/bin/pip install --quiet --no-build-isolation --editable ".[$*]"
+	touch $@

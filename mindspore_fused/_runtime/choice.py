@@ -1,0 +1,125 @@
+"""Chooses between a kernel and the fallback, before anything is launched."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Callable, NoReturn, Union
+
+import mindspore as ms
+
+from mindspore_fused._runtime import devices, settings
+from mindspore_fused._runtime.kernel import Backend, Kernel, Op, Unavailable
+from mindspore_fused._runtime.staging import is_eager, symbol_for, symbols, without_amp
+
+POLICIES = ("auto", "native", "fallback")
+
+Choice = Union[Op, str, None]  # An op, its symbol in a graph, or None for the fallback.
+
+_policies: list[str] = []
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Chooses how ops run inside a `with` block, in every thread of the process.
+
+    "auto" takes a kernel where there is one, "native" raises rather than falls back, and
+    "fallback" uses MindSpore's own ops. Compiled code keeps the choice it was compiled under.
+    """
+    if name not in POLICIES:
+        raise ValueError(f"name must be one of {', '.join(POLICIES)}, not {name!r}")
+    _policies.append(name)
+    try:
+        yield
+    finally:
+        _policies.pop()
+
+
+def _policy() -> str:
+    return _policies[-1] if _policies else settings.one_of("MINDSPORE_FUSED_BACKEND", POLICIES)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    backend: str  # "fallback", or a name such as "cpu-avx512".
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}: {self.reason}"
+
+
+class _Explained(Exception):
+    """Ends a dry run at the point where its op would launch."""
+
+
+class _DryRun(threading.local):
+    is_active = False
+
+
+_dry_run = _DryRun()
+
+
+def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Says which implementation `op(*args, **kwargs)` would get, and why, without running it."""
+    if not getattr(op, "__module__", "").startswith("mindspore_fused.ops"):
+        raise TypeError(f"op must be a function of mindspore_fused.ops, not {op!r}")
+    _dry_run.is_active = True
+    try:
+        op(*args, **kwargs)
+    except _Explained as stop:
+        explanation: Explanation = stop.args[0]
+        return explanation
+    finally:
+        _dry_run.is_active = False
+    raise AssertionError(f"{op.__name__} returned without a dispatch")
+
+
+def _stop(explanation: Explanation, *_: Any) -> NoReturn:
+    raise _Explained(explanation)
+
+
+@cache
+def _warn_once(cause: str) -> None:
+    warnings.warn(f"mindspore_fused runs on its slower fallback: {cause}", RuntimeWarning, 2)
+
+
+def _decide(kernel: Kernel, tensors: Sequence[Any], policy: str) -> Backend | str:
+    """The backend, or the reason to fall back."""
+    if policy == "fallback":
+        return 'the backend is set to "fallback"'
+    backend = devices.backend_for(devices.current_device())
+    if isinstance(backend, Unavailable):
+        if policy == "auto":
+            _warn_once(str(backend))
+        return str(backend)
+    # Comparing dtypes is slow, and a long list holds few distinct ones.
+    dtypes = {id(dtype): dtype for dtype in [t.dtype for t in tensors if t is not None]}
+    if ms.float64 in dtypes.values():
+        return "the kernels compute in float32, and an argument is float64"
+    return backend.refusal(kernel, tensors) or backend
+
+
+def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
+    """What runs `kernel` on these tensors. For staged code."""
+    policy = _policy()
+    decision = _decide(kernel, tensors, policy)
+    if _dry_run.is_active:
+        if isinstance(decision, str):
+            return partial(_stop, Explanation("fallback", decision))
+        return partial(_stop, Explanation(decision.name, f"its {kernel.name} kernel fits the call"))
+    if isinstance(decision, Backend):
+        return decision.bind_eager(kernel) if is_eager() else symbol_for(decision.bind(kernel))
+    if policy == "native":
+        raise RuntimeError(f'the backend is "native", but {kernel.name} cannot run: {decision}')
+    return None
+
+
+def dispatch(op: Choice, fallback: Callable[..., Any], *args: Any) -> Any:
+    """Calls what `choose` chose. A fallback takes the arguments of its kernel."""
+    if op is None:
+        return without_amp(fallback, *args)
+    return without_amp(getattr(symbols, op) if isinstance(op, str) else op, *args)

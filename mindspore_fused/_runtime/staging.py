@@ -1,0 +1,133 @@
+"""Lets one Python function serve both eager calls and MindSpore's graph compiler."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from typing import Any, Callable, TypeVar, cast
+
+from mindspore import Tensor, jit_class, ops
+from mindspore._c_expression import MixedPrecisionType
+from mindspore.common import dtype as mstype
+from mindspore.nn.cell import _pynative_executor
+from mindspore.ops.primitive import _primexpr, jit_context
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """What the compiler knows of a tensor. A dimension of -1 is unknown, and (-2,) the rank."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    is_parameter: bool
+
+
+class RunTimeValue:
+    """Stands for a number that compiled code learns only when it runs."""
+
+
+class _Compiler(threading.local):
+    is_running = False
+
+
+_compiler = _Compiler()
+
+
+def _describe(shape: Any, dtype: Any, value: Any) -> Any:
+    if isinstance(dtype, (tuple, list)):
+        values = [None] * len(dtype) if value is None else value
+        return tuple(map(_describe, shape, dtype, values))
+    if isinstance(dtype, mstype.TensorType):
+        return TensorSpec(tuple(shape), dtype.element_type(), isinstance(dtype, mstype.RefType))
+    return RunTimeValue() if value is None and isinstance(dtype, mstype.typing.Number) else value
+
+
+class _Staged(ops.PrimitiveWithInfer):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function.__name__)
+        self.function = function
+        self.set_const_prim(True)
+        self.add_prim_attr("forbid_reuse_result", True)  # The backend choice may have changed.
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def __infer__(self, *abstracts: dict[str, Any]) -> dict[str, Any]:
+        args = [_describe(a["shape"], a["dtype"], a["value"]) for a in abstracts]
+        was_running, _compiler.is_running = _compiler.is_running, True
+        try:
+            return {"dtype": None, "shape": None, "value": self.function(*args)}
+        finally:
+            _compiler.is_running = was_running
+
+
+def staged(function: Function) -> Function:
+    """Runs `function` as plain Python: at each eager call, or once while a graph is compiled.
+
+    There it gets a TensorSpec for each tensor, and its result becomes a constant of the graph.
+    The compiler never parses it, so it may loop over thousands of tensors. Call it by position.
+    """
+    return cast(Function, _Staged(function))
+
+
+@jit_class
+class _Symbols:
+    """Ops that staged code has chosen, where the compiler can look them up."""
+
+
+symbols = _Symbols()
+
+
+def symbol_for(op: Callable[..., Any]) -> str:
+    """A name for `op` among `symbols`.
+
+    A graph could take the op itself as a constant, but would then miss its side effects and drop
+    an in-place update that sits two calls deep.
+    """
+    name = f"op_{id(op)}"
+    setattr(symbols, name, op)
+    return name
+
+
+def shape_check(function: Function) -> Function:
+    """Runs a check of shapes at compile time if they are static, and in the graph if they are not."""
+    return cast(Function, _primexpr(function))
+
+
+@staged
+def is_eager() -> bool:
+    return not _compiler.is_running
+
+
+def is_differentiating() -> bool:
+    """Whether eager autograd is recording."""
+    return bool(_pynative_executor.requires_grad())
+
+
+def is_tracing() -> bool:
+    """Whether `ms.jit(capture_mode="trace")` is recording eager calls."""
+    return jit_context() is not None
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """In a bprop: whether nobody wants this gradient. A graph drops unused ops by itself."""
+    return is_eager() and not getattr(tensor, "_requires_grad", True)
+
+
+def without_amp(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` with its dtypes left alone.
+
+    Inside an eager Cell under `to_float`, MindSpore casts the inputs of every op, which would undo
+    each cast to float32. A graph casts only what the Cell itself reads.
+    """
+    return _call_without_amp(function, args) if is_eager() else function(*args)
+
+
+def _call_without_amp(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, True)
+    try:
+        return function(*args)
+    finally:
+        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)

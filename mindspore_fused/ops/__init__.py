@@ -1,0 +1,19 @@
+"""Fused ops. Each runs a native kernel where there is one, and MindSpore's own ops elsewhere."""
+
+from mindspore_fused.ops._attention import attention
+from mindspore_fused.ops._clip import clip_by_global_norm
+from mindspore_fused.ops._ema import ema_update
+from mindspore_fused.ops._gelu import bias_gelu, gelu
+from mindspore_fused.ops._lars import lars_update
+from mindspore_fused.ops._layer_norm import layer_norm, residual_layer_norm
+
+__all__ = [
+    "attention",
+    "bias_gelu",
+    "clip_by_global_norm",
+    "ema_update",
+    "gelu",
+    "lars_update",
+    "layer_norm",
+    "residual_layer_norm",
+]

@@ -1,0 +1,197 @@
+"""Scaled dot-product attention without dropout."""
+
+from __future__ import annotations
+
+import math
+from functools import cache, partial
+from typing import Any, Callable
+
+import mindspore as ms
+from mindspore import Tensor, ops
+
+from mindspore_fused._runtime import (
+    Bind,
+    Choice,
+    Kernel,
+    Op,
+    choose,
+    dispatch,
+    is_constant,
+    shape_check,
+    staged,
+)
+from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
+
+# Which of the first three axes holds the batch, the heads and the sequence.
+_AXES = {"BHSD": (0, 1, 2), "BSHD": (0, 2, 1), "SBHD": (1, 2, 0)}
+_NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # As in csrc/core/attention.h.
+_CAUSAL = {False: _NOT_CAUSAL, True: _TOP_LEFT, "top_left": _TOP_LEFT, "bottom_right": _BOTTOM_RIGHT}
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    causal: bool | str = False,
+    scale: float | None = None,
+    layout: str = "BHSD",
+) -> Tensor:
+    """`softmax(query @ key.T * scale + bias) @ value`, without storing the scores.
+
+    `mask` is bool, and True means blocked. It and `bias` broadcast to (batch, heads, queries, keys).
+    `causal` is False, True (for equal lengths), "top_left" or "bottom_right". `layout` is "BHSD",
+    "BSHD" or "SBHD". Key and value may have fewer heads than the query. A query with no key left
+    gives zeros.
+    """
+    op, axes, factor, corner = _plan(query, key, value, mask, bias, causal, scale, layout)
+    _require_operands(query.shape, key.shape, axes, causal is True)
+    check.require_shape("value", value.shape, key.shape)
+    scores = (*_in_order(query.shape, axes), key.shape[axes[2]])
+    if mask is not None:
+        _require_broadcast("mask", mask.shape, scores)
+    if bias is not None:
+        _require_broadcast("bias", bias.shape, scores)
+    fallback = partial(_fallback, axes)
+    return dispatch(op, fallback, query, key, value, mask, bias, factor, corner)[0]
+
+
+@staged
+def _plan(
+    query: Any, key: Any, value: Any, mask: Any, bias: Any, causal: Any, scale: Any, layout: Any
+) -> tuple[Choice, tuple[int, int, int], float | None, int]:
+    check.require_float("query", query)
+    check.require_dtype("key", key, query.dtype)
+    check.require_dtype("value", value, query.dtype)
+    if mask is not None:
+        check.require_dtype("mask", mask, ms.bool_)
+    check.require_optional_float("bias", bias)
+    check.require_one_of("causal", causal, tuple(_CAUSAL))
+    check.require_one_of("layout", layout, tuple(_AXES))
+    factor = None if scale is None else check.number("scale", scale, low=-math.inf)
+    op = choose(_kernel(layout), (query, key, value, mask, bias))
+    return op, _AXES[layout], factor, _CAUSAL[causal]
+
+
+def _in_order(shape: check.Shape, axes: check.Shape) -> check.Shape:
+    return shape[axes[0]], shape[axes[1]], shape[axes[2]]
+
+
+@shape_check
+def _require_operands(
+    query: check.Shape, key: check.Shape, axes: check.Shape, is_square: bool
+) -> None:
+    if len(query) != 4:
+        raise ValueError(f"query must have 4 dimensions, but has shape {query}")
+    if len(key) != 4:
+        raise ValueError(f"key must have 4 dimensions, but has shape {key}")
+    batch, heads, queries = _in_order(query, axes)
+    key_batch, key_heads, keys = _in_order(key, axes)
+    if query[3] == 0 or heads == 0:
+        raise ValueError(f"query must have heads and a head size, but has shape {query}")
+    if key_batch != batch or key[3] != query[3]:
+        raise ValueError(f"key must have the batch and head size of query {query}, not {key}")
+    if key_heads == 0 or heads % key_heads != 0:
+        raise ValueError(f"key has {key_heads} heads, which does not divide query's {heads}")
+    if is_square and queries != keys:
+        raise ValueError(
+            f"causal=True needs equal lengths, not {queries} queries and {keys} keys. "
+            "Say 'top_left' or 'bottom_right'"
+        )
+
+
+@shape_check
+def _require_broadcast(name: str, shape: check.Shape, scores: check.Shape) -> None:
+    if len(shape) > 4:
+        raise ValueError(f"{name} must have at most 4 dimensions, but has shape {shape}")
+    for axis in range(-len(shape), 0):
+        if shape[axis] != 1 and shape[axis] != scores[axis]:
+            raise ValueError(f"{name} of shape {shape} does not broadcast to the scores {scores}")
+
+
+@cache
+def _kernel(layout: str) -> Kernel:
+    grad = Kernel(f"AttentionGrad{layout}", lambda q, *_: (q, q, q, ms.float32), True)
+    bias_grad = Kernel(f"AttentionBiasGrad{layout}", lambda *dtypes: dtypes[6])
+
+    def gradient(bind: Bind) -> Callable[..., Any]:
+        return _bprop(bind(grad), bind(bias_grad))
+
+    return Kernel(f"Attention{layout}", lambda q, *_: (q, ms.float32), True, gradient)
+
+
+def _bprop(grad: Op, bias_grad: Op) -> Callable[..., Any]:
+    def bprop(
+        q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: int, out: Any, dout: Any
+    ) -> Any:
+        dq, dk, dv, _ = grad(q, k, v, out[0], out[1], dout[0], mask, bias, scale, causal)
+        dbias = None
+        if bias is not None and not is_constant(bias):
+            dbias = bias_grad(q, k, v, out[0], out[1], dout[0], bias, mask, scale, causal)
+        return dq, dk, dv, None, dbias, None, None
+
+    return bprop
+
+
+def _fallback(
+    axes: check.Shape,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float | None,
+    causal: int,
+) -> tuple[Tensor]:
+    if is_empty(query):
+        return (query,)
+    dtype = compute_dtype(query, bias)
+    if is_empty(key):
+        return (cast(ops.zeros_like(cast(query, dtype)), query.dtype),)
+    q, k, v = [ops.transpose(cast(t, dtype), (*axes, 3)) for t in (query, key, value)]
+    batch, heads, queries, head_size = q.shape
+    _, key_heads, keys, _ = k.shape
+    # The queries that share a key head become more rows of one product.
+    grouped = (batch, key_heads, -1)
+
+    if scale is None:
+        q = q / ops.sqrt(ops.scalar_to_tensor(head_size, dtype))
+    else:
+        q = q * scalar_as(scale, dtype)
+    scores = _times_transposed(q.reshape((*grouped, head_size)), k)
+    scores = scores.reshape((batch, heads, queries, keys))
+    weights = attention_weights(scores, mask, bias, causal)
+    out = _times(weights.reshape((*grouped, keys)), v).reshape(q.shape)
+    return (cast(ops.transpose(out, _inverse(axes)), query.dtype),)
+
+
+_times, _times_transposed = ops.BatchMatMul(), ops.BatchMatMul(transpose_b=True)
+
+
+@staged
+def _inverse(axes: check.Shape) -> check.Shape:
+    return (*map(axes.index, range(3)), 3)
+
+
+def attention_weights(
+    scores: Tensor, mask: Tensor | None, bias: Tensor | None, causal: int
+) -> Tensor:
+    """The softmax of the scores that are not blocked, or zeros in a row where all are."""
+    blocked, zero = scalar_as(-math.inf, scores.dtype), scalar_as(0.0, scores.dtype)
+    if bias is not None:
+        scores = scores + cast(bias, scores.dtype)
+    if mask is not None:
+        scores = ops.select(mask, blocked, scores)
+    if causal != _NOT_CAUSAL:
+        queries, keys = scores.shape[-2:]
+        last_seen = ops.arange(queries) + (keys - queries if causal == _BOTTOM_RIGHT else 0)
+        scores = ops.select(ops.arange(keys) > last_seen.reshape(-1, 1), blocked, scores)
+    # Not MindSpore's softmax. On CPU a row of -inf corrupts the rows after it, and one eager
+    # gradient over an axis of length 1 corrupts every later one in the process.
+    largest = ops.stop_gradient(ops.amax(scores, -1, True))
+    has_no_key = largest == blocked
+    weights = ops.exp(scores - ops.select(has_no_key, zero, largest))
+    return weights / (weights.sum(-1, keepdims=True) + cast(has_no_key, scores.dtype))

@@ -1,0 +1,138 @@
+"""Argument checks. All but the shape checks at the end are for staged code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from mindspore_fused._runtime import RunTimeValue, TensorSpec, shape_check
+
+FLOATS = (ms.float32, ms.float16, ms.bfloat16, ms.float64)
+INTEGERS = (ms.bool_, *[getattr(ms, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)])
+TENSORS = (ms.Tensor, TensorSpec)
+
+Shape = tuple[int, ...]
+
+
+def _kind(value: Any) -> str:
+    return f"a {value.dtype} Tensor" if isinstance(value, TENSORS) else type(value).__name__
+
+
+def require_float(name: str, tensor: Any) -> None:
+    if not (isinstance(tensor, TENSORS) and tensor.dtype in FLOATS):
+        raise TypeError(f"{name} must be a float Tensor, not {_kind(tensor)}")
+
+
+def require_optional_float(name: str, tensor: Any) -> None:
+    if tensor is not None:
+        require_float(name, tensor)
+
+
+def require_dtype(name: str, tensor: Any, dtype: Any) -> None:
+    if not (isinstance(tensor, TENSORS) and tensor.dtype == dtype):
+        raise TypeError(f"{name} must be a {dtype} Tensor, not {_kind(tensor)}")
+
+
+def require_one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if not any(type(value) is type(option) and value == option for option in allowed):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+def is_size(value: Any) -> bool:
+    return isinstance(value, (int, RunTimeValue)) and not isinstance(value, bool)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be a bool, not {_kind(value)}")
+    return bool(value)
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """A finite Python number in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a constant number, not {_kind(value)}")
+    result = float(value)
+    if not (low <= result <= high and math.isfinite(result)):
+        raise ValueError(f"{name} must be finite and in [{low:g}, {high:g}], not {result}")
+    return result
+
+
+def scalar(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float | None:
+    """A number as above, or None for a one-element Tensor, whose value would cost a wait to read."""
+    if not isinstance(value, TENSORS):
+        return number(name, value, low, high)
+    require_float(name, value)
+    if tuple(value.shape) not in ((), (1,)):
+        raise ValueError(f"{name} must hold one value, but has shape {value.shape}")
+    return None
+
+
+def positive_scalar(name: str, value: Any) -> float | None:
+    result = scalar(name, value)
+    if result == 0:
+        raise ValueError(f"{name} must be above 0")
+    return result
+
+
+def require_list(name: str, tensors: Any) -> None:
+    if not isinstance(tensors, (tuple, list)):
+        raise TypeError(f"{name} must be a tuple or list of Tensors, not {_kind(tensors)}")
+    for i, tensor in enumerate(tensors):
+        if not isinstance(tensor, TENSORS):
+            raise TypeError(f"{name}[{i}] must be a Tensor, not {_kind(tensor)}")
+
+
+def require_floats(name: str, tensors: Sequence[Any]) -> None:
+    for i, tensor in enumerate(tensors):
+        if tensor.dtype is not ms.float32:
+            require_float(f"{name}[{i}]", tensor)
+
+
+def require_targets(**lists: Sequence[Any]) -> None:
+    """What an op updates in place must be distinct Parameters: a write to a view would be lost."""
+    seen: set[int] = set()
+    for name, tensors in lists.items():
+        for i, tensor in enumerate(tensors):
+            if not (isinstance(tensor, ms.Parameter) or getattr(tensor, "is_parameter", False)):
+                raise TypeError(f"{name}[{i}] is updated in place, so it must be a Parameter")
+            # A graph does not say which Parameter is which. There the kernel compares addresses.
+            if id(tensor) in seen:
+                raise ValueError(f"{name}[{i}] is listed twice, and would be updated twice")
+            seen.add(id(tensor))
+
+
+def require_same_shapes(
+    name: str, tensors: Sequence[Any], models_name: str, models: Sequence[Any]
+) -> None:
+    if len(tensors) != len(models):
+        raise ValueError(f"{name} has {len(tensors)} tensors, but {models_name} has {len(models)}")
+    for i, (tensor, model) in enumerate(zip(tensors, models)):
+        shape = tensor.shape
+        if shape != model.shape and not _could_be(shape, model.shape):
+            raise ValueError(
+                f"{name}[{i}] has shape {shape}, but {models_name}[{i}] has {model.shape}"
+            )
+
+
+def _could_be(partly_known: Shape, shape: Shape) -> bool:
+    return partly_known == (-2,) or (
+        len(partly_known) == len(shape) and all(a in (b, -1) for a, b in zip(partly_known, shape))
+    )
+
+
+@shape_check
+def require_shape(name: str, shape: Shape, expected: Shape) -> None:
+    if shape != expected:
+        raise ValueError(f"{name} must have shape {expected}, not {shape}")
+
+
+@shape_check
+def require_last_axis(name: str, shape: Shape) -> None:
+    if len(shape) == 0:
+        raise ValueError(f"{name} must have at least one dimension")

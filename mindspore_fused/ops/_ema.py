@@ -1,0 +1,87 @@
+"""An exponential moving average of many tensors, in one op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import mindspore as ms
+from mindspore import Parameter, Tensor, ops
+
+from mindspore_fused._runtime import Choice, Kernel, choose, dispatch, staged, without_amp
+from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._precision import assign, cast, compute_dtype, is_empty, scalar_as
+
+
+def ema_update(
+    shadows: Sequence[Parameter], params: Sequence[Tensor], decay: float | Tensor
+) -> None:
+    """In place: `shadow += (1 - decay) * (param - shadow)`. Integer tensors are copied."""
+    constant = _rate(decay)
+    average(shadows, params, without_amp(_complement, decay) if constant is None else constant)
+
+
+def average(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor) -> None:
+    """`ema_update` by `rate = 1 - decay`, which float32 holds far better than a decay near 1.
+
+    A rate of 1 copies exactly, and 0 touches nothing. A Tensor must be float32.
+    """
+    dispatch(_plan(shadows, params), _fallback, *shadows, *params, rate)
+
+
+@staged
+def _rate(decay: Any) -> float | None:
+    constant = check.scalar("decay", decay, 0, 1)
+    return None if constant is None else 1 - constant
+
+
+def _complement(decay: Tensor) -> Tensor:
+    return cast(1 - cast(decay, compute_dtype(decay)), ms.float32)
+
+
+@staged
+def _plan(shadows: Any, params: Any) -> Choice:
+    check.require_list("shadows", shadows)
+    check.require_list("params", params)
+    check.require_targets(shadows=shadows)
+    check.require_same_shapes("params", params, "shadows", shadows)
+    for i, (shadow, param) in enumerate(zip(shadows, params)):
+        if shadow.dtype is param.dtype is ms.float32:
+            continue
+        if shadow.dtype in check.INTEGERS:
+            check.require_dtype(f"params[{i}]", param, shadow.dtype)
+        else:
+            check.require_float(f"shadows[{i}]", shadow)
+            check.require_float(f"params[{i}]", param)
+    return choose(_kernel(len(shadows)), (*shadows, *params))
+
+
+@cache
+def _kernel(count: int) -> Kernel:
+    writes = (True,) * count + (False,) * (count + 1)
+    return Kernel("EmaUpdate", lambda *_: ms.float32, writes=writes, host_outputs=lambda *_: (None,))
+
+
+_for_each = ops.HyperMap()
+
+
+def _fallback(*args: Any) -> None:
+    count = len(args) // 2
+    if count > 0:
+        _for_each(partial(_average_one, args[-1]), args[:count], args[count:-1])
+
+
+def _average_one(rate: float | Tensor, shadow: Parameter, param: Tensor) -> bool:
+    if is_empty(shadow):
+        return True
+    dtype = compute_dtype(shadow, param)
+    share = scalar_as(rate, dtype)
+    if shadow.dtype in check.INTEGERS:
+        assign(shadow, ops.select(share == 0, shadow, param))
+        return True
+    old, new = cast(shadow, dtype), cast(param, dtype)
+    # The two ends are exact, whatever the other side holds.
+    mixed = ops.select(share == 0, old, old + share * (new - old))
+    assign(shadow, ops.select(share == 1, new, mixed))
+    return True

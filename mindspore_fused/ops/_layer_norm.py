@@ -1,0 +1,148 @@
+"""Layer normalisation, with or without a residual sum before it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Callable
+
+import mindspore as ms
+from mindspore import Tensor, ops
+
+from mindspore_fused._runtime import Bind, Choice, Kernel, choose, dispatch, staged
+from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises the last axes, whose sizes are `normalized_shape`, then scales and shifts."""
+    op, epsilon = _plan(input, None, weight, bias, eps, False)
+    shape = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
+    _require_sizes(shape)
+    shape = tuple(shape)
+    check.require_shape("normalized_shape's part of input", input.shape[-len(shape) :], shape)
+    _require_affine(weight, bias, shape)
+    if len(shape) == 1:
+        return dispatch(op, _fallback, input, weight, bias, epsilon)
+
+    size = 1
+    for dim in shape:
+        size *= dim
+    rows = input.reshape((*input.shape[: -len(shape)], size))
+    weight = None if weight is None else weight.reshape(size)
+    bias = None if bias is None else bias.reshape(size)
+    return dispatch(op, _fallback, rows, weight, bias, epsilon).reshape(input.shape)
+
+
+def residual_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    """Returns `(layer_norm(s), s)` over the last axis, for `s = input + residual`."""
+    op, epsilon = _plan(input, residual, weight, bias, eps, True)
+    check.require_last_axis("input", input.shape)
+    check.require_shape("residual", residual.shape, input.shape)
+    _require_affine(weight, bias, input.shape[-1:])
+    normalized, total = dispatch(op, _residual_fallback, input, residual, weight, bias, epsilon)
+    return normalized, total
+
+
+@staged
+def _plan(
+    input: Any, residual: Any, weight: Any, bias: Any, eps: Any, has_residual: bool
+) -> tuple[Choice, float]:
+    check.require_float("input", input)
+    if has_residual:
+        check.require_dtype("residual", residual, input.dtype)
+    check.require_optional_float("weight", weight)
+    check.require_optional_float("bias", bias)
+    epsilon = check.number("eps", eps)
+    kernel = _RESIDUAL_LAYER_NORM if has_residual else _LAYER_NORM
+    return choose(kernel, (input, weight, bias)), epsilon
+
+
+@staged
+def _require_sizes(shape: Any) -> None:
+    if not isinstance(shape, (tuple, list)) or not all(map(check.is_size, shape)):
+        raise TypeError(f"normalized_shape must be an int, or a tuple or list of them, not {shape}")
+    if not shape:
+        raise ValueError("normalized_shape must name at least one axis")
+
+
+def _require_affine(weight: Tensor | None, bias: Tensor | None, shape: check.Shape) -> None:
+    if weight is not None:
+        check.require_shape("weight", weight.shape, shape)
+    if bias is not None:
+        check.require_shape("bias", bias.shape, shape)
+
+
+def _gradient_of(parameter: Tensor | None, gradient: Tensor) -> Tensor | None:
+    return None if parameter is None else cast(gradient, parameter.dtype)
+
+
+def _gradient(bind: Bind) -> Callable[..., Any]:
+    grad = bind(_LAYER_NORM_GRAD)
+
+    def bprop(x: Tensor, weight: Any, bias: Any, eps: float, out: Tensor, dout: Tensor) -> Any:
+        dx, dweight, dbias, _ = grad(x, dout, None, weight, eps)
+        return dx, _gradient_of(weight, dweight), _gradient_of(bias, dbias), None
+
+    return bprop
+
+
+def _residual_gradient(bind: Bind) -> Callable[..., Any]:
+    grad = bind(_LAYER_NORM_GRAD)
+
+    def bprop(
+        x: Tensor, residual: Tensor, weight: Any, bias: Any, eps: float, out: Any, dout: Any
+    ) -> Any:
+        dx, dweight, dbias, _ = grad(out[1], dout[0], dout[1], weight, eps)
+        return dx, dx, _gradient_of(weight, dweight), _gradient_of(bias, dbias), None
+
+    return bprop
+
+
+_LAYER_NORM = Kernel("LayerNorm", lambda x, *_: x, gradient=_gradient)
+_RESIDUAL_LAYER_NORM = Kernel("ResidualLayerNorm", lambda x, *_: (x, x), True, _residual_gradient)
+_LAYER_NORM_GRAD = Kernel("LayerNormGrad", lambda x, *_: (x, *[ms.float32] * 3), True)
+
+
+def _fallback(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    if is_empty(input):
+        return input
+    dtype = compute_dtype(input, weight, bias)
+    x = cast(input, dtype)
+    # A shift changes nothing, except that MindSpore's LayerNorm loses digits to a large mean.
+    x = x - ops.stop_gradient(x[..., :1])
+    gamma = ops.ones(x.shape[-1:], dtype) if weight is None else cast(weight, dtype)
+    beta = ops.zeros(x.shape[-1:], dtype) if bias is None else cast(bias, dtype)
+    if dtype == ms.float64:  # There MindSpore's is only as exact as float32.
+        x = x - ops.mean(x, -1, True)
+        std = ops.sqrt(ops.mean(x * x, -1, True) + scalar_as(eps, dtype))
+        return cast(x / std * gamma + beta, input.dtype)
+    return cast(_stock_layer_norm(eps)(x, gamma, beta)[0], input.dtype)
+
+
+@staged
+@cache
+def _stock_layer_norm(eps: float) -> ops.LayerNorm:
+    return ops.LayerNorm(-1, -1, eps)
+
+
+def _residual_fallback(
+    input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    if is_empty(input):
+        return input, input
+    dtype = compute_dtype(input)
+    total = cast(cast(input, dtype) + cast(residual, dtype), input.dtype)
+    return _fallback(total, weight, bias, eps), total

@@ -1,0 +1,58 @@
+import hypothesis
+import mindspore as ms
+import pytest
+
+from tests.backends import BACKENDS, BEST_CPU, CPUS, FALLBACK
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _fixture_over(targets):
+    return pytest.fixture(scope="session", params=targets, ids=lambda target: target.name)
+
+
+@_fixture_over(BACKENDS)
+def backend(request):
+    return request.param
+
+
+@_fixture_over(CPUS)
+def cpu_backend(request):
+    return request.param
+
+
+@_fixture_over([FALLBACK, BEST_CPU])
+def route(request):
+    """Kernel or fallback, for what lies above the kernels and is the same for every backend."""
+    return request.param
+
+
+@pytest.fixture(params=["pynative", "jit", "graph"])
+def compiled(request):
+    """Turns a function into one that runs in each of MindSpore's modes."""
+
+    def in_cell(function):
+        class Caller(ms.nn.Cell):
+            def construct(self, *args):
+                return function(*args)
+
+        return Caller()
+
+    ms.set_context(mode=ms.GRAPH_MODE if request.param == "graph" else ms.PYNATIVE_MODE)
+    yield {"pynative": lambda function: function, "jit": ms.jit, "graph": in_cell}[request.param]
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
+@pytest.fixture(params=[ms.PYNATIVE_MODE, ms.GRAPH_MODE], ids=["pynative", "graph"])
+def mode(request):
+    ms.set_context(mode=request.param)
+    yield request.param
+    ms.set_context(mode=ms.PYNATIVE_MODE)
