@@ -144,7 +144,8 @@ Shapes attention_grad_shapes(InputShapes in) {
 namespace entry {
 
 MSF_KERNEL(EmaUpdate, msf::EmaUpdate(args), Shape{1})
-MSF_KERNEL(LarsUpdate, msf::LarsUpdate(args), norms_shape(first_list(in)))
+MSF_KERNEL(LarsUpdate, Lars(args, false), norms_shape(first_list(in)))
+MSF_KERNEL(LarsScale, Lars(args, true), with_norms_workspace(first_list(in)))
 MSF_KERNEL(ClipByGlobalNorm, msf::ClipByGlobalNorm(args), with_norms_workspace(first_list(in)))
 
 MSF_KERNEL(LayerNorm, msf::LayerNorm(args, false), in[0])

@@ -12,7 +12,7 @@ namespace msf::backend {
 
 // `stream` is the device's stream, and null on CPU. A failure is thrown.
 void run(const EmaUpdate& problem, void* stream);
-void run(const LarsUpdate& problem, void* stream);
+void run(const Lars& problem, void* stream);
 void run(const ClipByGlobalNorm& problem, void* stream);
 void run(const LayerNorm& problem, void* stream);
 void run(const LayerNormGrad& problem, void* stream);

@@ -10,6 +10,12 @@ struct EmaTensor {
   int64_t numel;
 };
 
+// A constant infinity, as in a mask that a model keeps as a buffer, must not turn into a NaN.
+template <class V>
+MSF_INLINE V averaged(V shadow, V param, float rate) {
+  return shadow == param ? shadow : shadow + (param - shadow) * rate;
+}
+
 // shadow += rate * (param - shadow). A rate of 1 copies exactly, and 0 touches nothing.
 // Integers cannot be averaged, so any other rate copies them too.
 struct EmaUpdate {

@@ -12,8 +12,7 @@ void average(Span shadow, Span param, int64_t n, float rate) {
                     [&](int64_t i, auto count) { store(shadow, i, load(param, i, count), count); });
   } else {
     for_each_vector(n, [&](int64_t i, auto count) {
-      const Vec s = load(shadow, i, count);
-      store(shadow, i, s + (load(param, i, count) - s) * rate, count);
+      store(shadow, i, averaged(load(shadow, i, count), load(param, i, count), rate), count);
     });
   }
 }

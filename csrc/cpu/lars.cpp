@@ -19,7 +19,7 @@ Squares sum_squares(const LarsRule rule, Span weight, Span grad, int64_t n) {
 }
 
 // Each tensor's sums of squares, added up in the order of its chunks.
-std::vector<Squares> measure(const LarsUpdate& p, const Chunks& chunks) {
+std::vector<Squares> measure(const Lars& p, const Chunks& chunks) {
   std::vector<Squares> per_chunk(chunks.size()), per_tensor(p.tensors.size());
   chunks.in_parallel([&](const Chunk& c) {
     const LarsRule rule(p.settings, c.tensor);
@@ -36,6 +36,12 @@ std::vector<Squares> measure(const LarsUpdate& p, const Chunks& chunks) {
   return per_tensor;
 }
 
+void scale(const LarsRule rule, float ratio, Span weight, Span grad, Span scaled, int64_t n) {
+  for_each_vector(n, [&](int64_t i, auto count) {
+    store(scaled, i, rule.scaled(ratio, load(weight, i, count), load(grad, i, count)), count);
+  });
+}
+
 void step(const LarsRule rule, float ratio, Span weight, Span grad, Span velocity, int64_t n) {
   for_each_vector(n, [&](int64_t i, auto count) {
     Vec w = load(weight, i, count), v = load(velocity, i, count);
@@ -48,14 +54,15 @@ void step(const LarsRule rule, float ratio, Span weight, Span grad, Span velocit
 }  // namespace
 }  // namespace msf::cpu
 
-void msf::backend::run(const LarsUpdate& p, void*) {
+void msf::backend::run(const Lars& p, void*) {
   const cpu::Chunks chunks(p.tensors);
   const std::vector<cpu::Squares> squares = cpu::measure(p, chunks);
   chunks.in_parallel([&](const cpu::Chunk& c) {
     const LarsRule rule(p.settings, c.tensor);
     const LarsTensor& t = p.tensors[c.tensor];
     const float ratio = rule.trust_ratio(squares[c.tensor].weight, squares[c.tensor].grad);
-    cpu::step(rule, ratio, t.weight + c.begin, t.grad + c.begin, t.velocity + c.begin, c.numel);
+    const auto apply = p.scale_only ? cpu::scale : cpu::step;
+    apply(rule, ratio, t.weight + c.begin, t.grad + c.begin, t.result + c.begin, c.numel);
   });
 }
 

@@ -11,7 +11,9 @@ from mindspore._c_expression import MixedPrecisionType
 from mindspore.common import dtype as mstype
 from mindspore.nn.cell import _pynative_executor
 from mindspore.ops.primitive import _primexpr, jit_context
+from mindspore.rewrite.common import namespace
 
+CellType = TypeVar("CellType", bound=type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -92,13 +94,19 @@ def symbol_for(op: Callable[..., Any]) -> str:
 
 
 def shape_check(function: Function) -> Function:
-    """Runs a check of shapes at compile time if they are static, and in the graph if they are not."""
+    """Runs a check of static shapes at compile time, and of dynamic ones in the graph."""
     return cast(Function, _primexpr(function))
 
 
 @staged
 def is_eager() -> bool:
     return not _compiler.is_running
+
+
+def leaf_for_rewriting(cell_type: CellType) -> CellType:
+    """Keeps amp O1, which rewrites the source of the Cells it meets, out of this one."""
+    namespace._subtree_black_list.append(cell_type)
+    return cell_type
 
 
 def is_differentiating() -> bool:

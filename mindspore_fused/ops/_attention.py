@@ -26,7 +26,12 @@ from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar
 # Which of the first three axes holds the batch, the heads and the sequence.
 _AXES = {"BHSD": (0, 1, 2), "BSHD": (0, 2, 1), "SBHD": (1, 2, 0)}
 _NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # As in csrc/core/attention.h.
-_CAUSAL = {False: _NOT_CAUSAL, True: _TOP_LEFT, "top_left": _TOP_LEFT, "bottom_right": _BOTTOM_RIGHT}
+_CAUSAL = {
+    False: _NOT_CAUSAL,
+    True: _TOP_LEFT,
+    "top_left": _TOP_LEFT,
+    "bottom_right": _BOTTOM_RIGHT,
+}
 
 
 def attention(
@@ -42,7 +47,7 @@ def attention(
 ) -> Tensor:
     """`softmax(query @ key.T * scale + bias) @ value`, without storing the scores.
 
-    `mask` is bool, and True means blocked. It and `bias` broadcast to (batch, heads, queries, keys).
+    `mask` is bool, and True means blocked. It and `bias` broadcast to (B, H, Lq, Lk).
     `causal` is False, True (for equal lengths), "top_left" or "bottom_right". `layout` is "BHSD",
     "BSHD" or "SBHD". Key and value may have fewer heads than the query. A query with no key left
     gives zeros.

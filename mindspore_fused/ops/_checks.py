@@ -13,7 +13,10 @@ import numpy as np
 from mindspore_fused._runtime import RunTimeValue, TensorSpec, shape_check
 
 FLOATS = (ms.float32, ms.float16, ms.bfloat16, ms.float64)
-INTEGERS = (ms.bool_, *[getattr(ms, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)])
+INTEGERS = (
+    ms.bool_,
+    *[getattr(ms, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)],
+)
 TENSORS = (ms.Tensor, TensorSpec)
 
 Shape = tuple[int, ...]
@@ -53,6 +56,14 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, (int, np.integer)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """A finite Python number in [low, high]."""
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -64,7 +75,7 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
 
 
 def scalar(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float | None:
-    """A number as above, or None for a one-element Tensor, whose value would cost a wait to read."""
+    """A number as above, or None for a one-element Tensor, which it would cost a wait to read."""
     if not isinstance(value, TENSORS):
         return number(name, value, low, high)
     require_float(name, value)

@@ -60,7 +60,9 @@ def _plan(shadows: Any, params: Any) -> Choice:
 @cache
 def _kernel(count: int) -> Kernel:
     writes = (True,) * count + (False,) * (count + 1)
-    return Kernel("EmaUpdate", lambda *_: ms.float32, writes=writes, host_outputs=lambda *_: (None,))
+    return Kernel(
+        "EmaUpdate", lambda *_: ms.float32, writes=writes, host_outputs=lambda *_: (None,)
+    )
 
 
 _for_each = ops.HyperMap()
@@ -81,7 +83,7 @@ def _average_one(rate: float | Tensor, shadow: Parameter, param: Tensor) -> bool
         assign(shadow, ops.select(share == 0, shadow, param))
         return True
     old, new = cast(shadow, dtype), cast(param, dtype)
-    # The two ends are exact, whatever the other side holds.
-    mixed = ops.select(share == 0, old, old + share * (new - old))
+    # The two ends are exact, whatever the other side holds, and a constant infinity stays.
+    mixed = ops.select(ops.logical_or(share == 0, old == new), old, old + share * (new - old))
     assign(shadow, ops.select(share == 1, new, mixed))
     return True

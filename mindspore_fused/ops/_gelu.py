@@ -69,5 +69,5 @@ def _fallback(input: Tensor, bias: Tensor | None, use_tanh: int) -> Tensor:
         cubic = left * left * scalar_as(0.07135481627260025, dtype)
         tail = ops.sigmoid(left * (cubic + scalar_as(1.5957691216057308, dtype)))
     else:
-        tail = ops.erfc(left * scalar_as(-0.7071067811865476, dtype)) * 0.5
+        tail = ops.erfc(-left * scalar_as(0.7071067811865476, dtype)) * 0.5
     return cast(ops.select(is_positive, x, zero) + left * tail, input.dtype)

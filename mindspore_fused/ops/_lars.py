@@ -8,7 +8,7 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor, mint, ops
 
 from mindspore_fused._runtime import Choice, Kernel, choose, dispatch, staged, without_amp
 from mindspore_fused.ops import _checks as check
@@ -72,6 +72,23 @@ def lars_step(
     dispatch(op, _fallback, chosen, *params, *grads, *velocities, *values, flags)
 
 
+def lars_scale(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    adapt: Any,
+    lr: Any,
+    weight_decay: Any,
+    settings: tuple[Any, ...],
+    flags: int,
+) -> tuple[Tensor, ...]:
+    """The first half of `lars_step`: the gradients that another optimizer steps with."""
+    op = _plan_scale(params, grads)
+    chosen = _adapt(adapt, len(params))
+    values = without_amp(_kernel_settings, len(params), lr, weight_decay, settings)
+    scaled = dispatch(op, _scale_fallback, chosen, *params, *grads, *values, flags)
+    return tuple(scaled[: len(params)])
+
+
 @staged
 def lars_flags(nesterov: Any, use_clip: Any, skip_zero_norm: Any, decay_in_norm: Any) -> int:
     return (
@@ -82,23 +99,46 @@ def lars_flags(nesterov: Any, use_clip: Any, skip_zero_norm: Any, decay_in_norm:
     )
 
 
-@staged
-def _plan(params: Any, grads: Any, velocities: Any) -> Choice:
-    for name, tensors in (("params", params), ("grads", grads), ("velocities", velocities)):
+def _require_lists(**lists: Any) -> None:
+    for name, tensors in lists.items():
         check.require_list(name, tensors)
         check.require_floats(name, tensors)
-        check.require_same_shapes(name, tensors, "params", params)
-    if not params:
+        check.require_same_shapes(name, tensors, "params", lists["params"])
+    if not lists["params"]:
         raise ValueError("params must hold at least one Parameter")
+
+
+@staged
+def _plan(params: Any, grads: Any, velocities: Any) -> Choice:
+    _require_lists(params=params, grads=grads, velocities=velocities)
     check.require_targets(params=params, velocities=velocities)
     return choose(_kernel(len(params)), (*params, *grads, *velocities))
+
+
+@staged
+def _plan_scale(params: Any, grads: Any) -> Choice:
+    _require_lists(params=params, grads=grads)
+    return choose(_scale_kernel(len(params)), (*params, *grads))
 
 
 @cache
 def _kernel(count: int) -> Kernel:
     written, read = (True,) * count, (False,) * count
     writes = (False, *written, *read, *written, *[False] * 8)
-    return Kernel("LarsUpdate", lambda *_: ms.float32, writes=writes, host_outputs=lambda *_: (None,))
+    return Kernel(
+        "LarsUpdate", lambda *_: ms.float32, writes=writes, host_outputs=lambda *_: (None,)
+    )
+
+
+@cache
+def _scale_kernel(count: int) -> Kernel:
+    grads = slice(1 + count, 1 + 2 * count)
+    return Kernel(
+        "LarsScale",
+        lambda *dtypes: (*dtypes[grads], ms.float32),
+        multi_output=True,
+        host_outputs=lambda *args: (*map(mint.empty_like, args[grads]), None),
+    )
 
 
 @lru_cache(maxsize=64)
@@ -171,21 +211,34 @@ def _one_each(value: float | Tensor, count: int) -> tuple[Any, ...]:
     return (value,) * count
 
 
-def _fallback(adapt: Tensor, *args: Any) -> None:
+def _for_each_tensor(rule: Any, lists: int, adapt: Tensor, args: tuple[Any, ...]) -> Any:
+    """Calls `rule` for each tensor, with the arguments of a kernel that takes `lists` lists."""
     n = adapt.shape[0]
-    lists = (args[:n], args[n : 2 * n], args[2 * n : 3 * n])
-    per_tensor = (_one_each(adapt, n), _one_each(args[3 * n], n), _one_each(args[3 * n + 1], n))
-    _for_each(partial(_step_one, args[3 * n + 2 : -1], args[-1]), *lists, *per_tensor)
+    lr, decay, *shared = args[lists * n :]
+    tensors = [args[i * n : (i + 1) * n] for i in range(lists)]
+    own = (_one_each(adapt, n), _one_each(lr, n), _one_each(decay, n))
+    return _for_each(partial(rule, tuple(shared)), *own, *tensors)
+
+
+def _fallback(adapt: Tensor, *args: Any) -> None:
+    _for_each_tensor(_step_one, 3, adapt, args)
+
+
+def _scale_fallback(adapt: Tensor, *args: Any) -> Any:
+    return _for_each_tensor(_scale_one, 2, adapt, args)
 
 
 def _norm(x: Tensor) -> Tensor:
     return ops.sqrt((x * x).sum())
 
 
-def _adapted(
-    w: Tensor, g: Tensor, lr: Tensor, decay: Tensor, coefficient: Tensor, epsilon: Tensor, flags: int
-) -> Tensor:
-    zero, one = scalar_as(0.0, w.dtype), scalar_as(1.0, w.dtype)
+def _scaled(shared: Any, adapt: Tensor, lr: Any, decay: Any, w: Tensor, grad: Tensor) -> Tensor:
+    flags = shared[-1]
+    numbers = (0.0, 1.0, lr, decay, *shared[2:-1])
+    zero, one, lr, decay, coefficient, epsilon, loss_scale = [
+        scalar_as(number, w.dtype) for number in numbers
+    ]
+    g = cast(grad, w.dtype) / loss_scale
     decayed, w_norm = g + decay * w, _norm(w)
     g_norm = _norm(decayed if flags & _DECAY_IN_NORM else g)
     divisor = (g_norm if flags & _DECAY_IN_NORM else g_norm + decay * w_norm) + epsilon
@@ -194,28 +247,34 @@ def _adapted(
         ratio = ops.select(ops.logical_or(w_norm == 0, g_norm == 0), one, ratio)
     if flags & _USE_CLIP:
         ratio = ops.select(ratio == 0, zero, ops.select(ratio >= lr, one, ratio / lr))
-    return ratio * decayed
+    return ops.select(adapt.reshape(()) != 0, ratio * decayed, g)
+
+
+def _scale_one(
+    shared: Any, adapt: Tensor, lr: Any, decay: Any, param: Tensor, grad: Tensor
+) -> Tensor:
+    if is_empty(param):
+        return grad
+    w = cast(param, compute_dtype(param, grad))
+    return cast(_scaled(shared, adapt, lr, decay, w, grad), grad.dtype)
 
 
 def _step_one(
-    settings: tuple[Any, ...],
-    flags: int,
+    shared: Any,
+    adapt: Tensor,
+    lr: Any,
+    decay: Any,
     param: Parameter,
     grad: Tensor,
     velocity: Parameter,
-    adapt: Tensor,
-    lr: float | Tensor,
-    decay: float | Tensor,
 ) -> bool:
     if is_empty(param):
         return True
     dtype = compute_dtype(param, grad, velocity)
-    momentum, dampening, coefficient, epsilon, loss_scale = [scalar_as(s, dtype) for s in settings]
-    rate = scalar_as(lr, dtype)
-    w, g = cast(param, dtype), cast(grad, dtype) / loss_scale
-    adapted = _adapted(w, g, rate, scalar_as(decay, dtype), coefficient, epsilon, flags)
-    g = ops.select(adapt.reshape(()) != 0, adapted, g)
+    momentum, dampening = scalar_as(shared[0], dtype), scalar_as(shared[1], dtype)
+    w = cast(param, dtype)
+    g = _scaled(shared, adapt, lr, decay, w, grad)
     v = cast(velocity, dtype) * momentum + g * (1 - dampening)
     assign(velocity, v)
-    assign(param, w - rate * (g + v * momentum if flags & _NESTEROV else v))
+    assign(param, w - scalar_as(lr, dtype) * (g + v * momentum if shared[-1] & _NESTEROV else v))
     return True

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._runtime import Bind, Choice, Kernel, choose, dispatch, staged
+from mindspore_fused._runtime import Bind, Choice, Kernel, choose, dispatch, staged, without_amp
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 
@@ -52,6 +52,9 @@ def residual_layer_norm(
     check.require_last_axis("input", input.shape)
     check.require_shape("residual", residual.shape, input.shape)
     _require_affine(weight, bias, input.shape[-1:])
+    if input.dtype != residual.dtype:  # As under eager amp, which casts only inside an op.
+        dtype = compute_dtype(input, residual)
+        input, residual = without_amp(cast, input, dtype), without_amp(cast, residual, dtype)
     normalized, total = dispatch(op, _residual_fallback, input, residual, weight, bias, epsilon)
     return normalized, total
 
@@ -62,12 +65,12 @@ def _plan(
 ) -> tuple[Choice, float]:
     check.require_float("input", input)
     if has_residual:
-        check.require_dtype("residual", residual, input.dtype)
+        check.require_float("residual", residual)
     check.require_optional_float("weight", weight)
     check.require_optional_float("bias", bias)
     epsilon = check.number("eps", eps)
     kernel = _RESIDUAL_LAYER_NORM if has_residual else _LAYER_NORM
-    return choose(kernel, (input, weight, bias)), epsilon
+    return choose(kernel, (input, residual, weight, bias)), epsilon
 
 
 @staged

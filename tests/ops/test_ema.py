@@ -84,6 +84,13 @@ def test_the_two_ends_are_exact(backend):
         assert list(exact(copied)) == list(exact(kept)) == [0.5, 2]
 
 
+def test_constant_infinity_stays(backend):
+    shadow = parameter([-np.inf, 0, 0])
+    with backend.running("EmaUpdate"):
+        ops.ema_update([shadow], [tensor([-np.inf, np.inf, np.nan])], 0.5)
+        np.testing.assert_array_equal(exact(shadow), [-np.inf, np.inf, np.nan])
+
+
 def test_reads_a_view(backend):
     shadow, base = parameter(np.zeros((3, 2))), np.arange(6).reshape(2, 3)
     with backend.running("EmaUpdate"):

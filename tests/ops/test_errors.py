@@ -13,7 +13,7 @@ def ones(*shape, dtype=ms.float32):
 
 
 X, ROW, Q = ones(2, 4), ones(4), ones(1, 2, 3, 4)
-INTS, HALVES = ones(2, 4, dtype=ms.int32), ones(2, 4, dtype=ms.float16)
+INTS = ones(2, 4, dtype=ms.int32)
 
 PURE_CALLS = [
     (TypeError, "input", lambda: ops.gelu(INTS)),
@@ -30,7 +30,7 @@ PURE_CALLS = [
     (TypeError, "bias", lambda: ops.layer_norm(X, 4, ROW, INTS)),
     (ValueError, "eps", lambda: ops.layer_norm(X, 4, eps=-1e-5)),
     (ValueError, "residual", lambda: ops.residual_layer_norm(X, ROW)),
-    (TypeError, "residual", lambda: ops.residual_layer_norm(X, HALVES)),
+    (TypeError, "residual", lambda: ops.residual_layer_norm(X, INTS)),
     (ValueError, "query", lambda: ops.attention(X, Q, Q)),
     (ValueError, "key", lambda: ops.attention(Q, ones(1, 2, 3, 5), Q)),
     (ValueError, "key has 3 heads", lambda: ops.attention(Q, ones(1, 3, 3, 4), Q)),

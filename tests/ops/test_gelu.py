@@ -64,7 +64,7 @@ def test_whole_range_is_accurate(backend, form):
     x = tensor(np.linspace(-15, 15, 20001))
     want, backward = reference.gelu(exact(x), None, form)
     gelu = partial(ops.gelu, approximate=form)
-    # The fallback inherits the 2.3e-6 relative error of MindSpore's sigmoid, on a tail of up to 0.17.
+    # The fallback inherits the 2.3e-6 relative error of MindSpore's sigmoid, on a tail of 0.17.
     atol = 2e-7 if backend.is_native else 4e-7
     with backend.running("Gelu", "GeluGrad"):
         np.testing.assert_allclose(exact(gelu(x)), want, rtol=5e-7, atol=atol)

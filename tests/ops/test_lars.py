@@ -6,7 +6,18 @@ from hypothesis import strategies as st
 
 from mindspore_fused import _reference as reference
 from mindspore_fused import ops
-from tests.numeric import FLOATS, assert_close, exact, floats, generators, normal, parameter, tensor
+from mindspore_fused.ops._lars import lars_flags, lars_scale
+from tests.numeric import (
+    FLOATS,
+    assert_all_close,
+    assert_close,
+    exact,
+    floats,
+    generators,
+    normal,
+    parameter,
+    tensor,
+)
 from tests.ops.test_ema import sizes
 
 shared_settings = st.fixed_dictionaries(
@@ -54,6 +65,21 @@ def tensor_each(values):
 )
 def test_lars_update(backend, specs, settings, wrap, rng):
     check(backend, rng, [*specs, ((5,), *[ms.float32] * 3)], wrap, **settings)
+
+
+@given(st.lists(st.tuples(sizes, floats, floats), max_size=3), st.booleans(), generators)
+def test_scaling_alone(backend, specs, use_clip, rng):
+    specs = [*specs, ((5,), ms.float32, ms.float32)]
+    params = [normal(rng, shape, dtype) for shape, dtype, _ in specs]
+    grads = [normal(rng, shape, dtype) for shape, _, dtype in specs]
+    settings = {"weight_decay": 0.1, "coefficient": 0.2, "loss_scale": 2.0, "use_clip": use_clip}
+    want = [
+        reference.lars_gradient(*pair, 0.5, **settings) for pair in zip(*exact([params, grads]))
+    ]
+    flags = lars_flags(False, use_clip, False, False)
+    with backend.running("LarsScale"):
+        got = lars_scale(params, grads, True, 0.5, 0.1, (0.0, 0.0, 0.2, 1e-5, 2.0), flags)
+        assert_all_close(got, want)
 
 
 def test_2000_mixed_tensors(backend):

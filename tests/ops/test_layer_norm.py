@@ -93,6 +93,12 @@ def test_residual_layer_norm(backend, shape, dtype, weight_kind, bias_kind, rng)
         assert_all_close(got[:2], [dx + exact(dsum)] * 2, [1, 1], 4e-6 * scale + slack)
 
 
+def test_float32_residual_beside_a_half_input(backend):
+    with backend.running("ResidualLayerNorm"):
+        _, total = ops.residual_layer_norm(tensor([1, 2], ms.float16), tensor([1e-4, 1e5]))
+        assert_close(total, [1.0001, 100002], scale=0)
+
+
 def test_several_axes(backend):
     rng = np.random.default_rng(0)
     x, weight, bias = normal(rng, (2, 3, 4, 5)), normal(rng, (4, 5)), normal(rng, (4, 5))

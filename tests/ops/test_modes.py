@@ -62,7 +62,13 @@ def block_reference(x, weight, bias, score_bias, dy):
 def check_block(run, batch, length, dtype=ms.float32):
     rng = np.random.default_rng(0)
     x, dy = (normal(rng, (batch, length, 2, 64), dtype) for _ in range(2))
-    args = (tensor(exact(x)), normal(rng, 64, std=0.5), normal(rng, 64), normal(rng, (length, length)), dy)
+    args = (
+        tensor(exact(x)),
+        normal(rng, 64, std=0.5),
+        normal(rng, 64),
+        normal(rng, (length, length)),
+        dy,
+    )
     # Five ops in a row, each with its own error.
     arithmetic = 5 * (ARITHMETIC + ROUNDING[dtype])
     assert_all_close(run(*args), block_reference(*exact(args)), arithmetic=arithmetic)

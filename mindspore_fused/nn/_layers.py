@@ -1,0 +1,79 @@
+"""LayerNorm and GELU as Cells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, nn
+
+from mindspore_fused import ops
+from mindspore_fused._runtime import leaf_for_rewriting, staged
+
+
+# A subclass of the stock Cell, which is what amp keeps in float32.
+@leaf_for_rewriting
+class LayerNorm(nn.LayerNorm):
+    """Normalises the axes from `begin_norm_axis` on, and scales those from `begin_params_axis`."""
+
+    def __init__(
+        self,
+        normalized_shape: Sequence[int],
+        begin_norm_axis: int = -1,
+        begin_params_axis: int = -1,
+        gamma_init: Any = "ones",
+        beta_init: Any = "zeros",
+        epsilon: float = 1e-7,
+        dtype: Any = ms.float32,
+    ) -> None:
+        super().__init__(
+            normalized_shape,
+            begin_norm_axis=begin_norm_axis,
+            begin_params_axis=begin_params_axis,
+            gamma_init=gamma_init,
+            beta_init=beta_init,
+            epsilon=epsilon,
+            dtype=dtype,
+        )
+
+    def construct(self, input_x: Tensor) -> Tensor:
+        normalized = _axis_count("begin_norm_axis", self.begin_norm_axis, input_x.ndim)
+        scaled = _axis_count("begin_params_axis", self.begin_params_axis, input_x.ndim)
+        shape = input_x.shape[-normalized:]
+        if normalized == scaled:
+            return ops.layer_norm(input_x, shape, self.gamma, self.beta, self.epsilon)
+        _require_span(self.gamma.ndim, scaled)
+        plain = ops.layer_norm(input_x.astype(_wide(input_x)), shape, None, None, self.epsilon)
+        return (plain * self.gamma + self.beta).astype(input_x.dtype)
+
+
+@staged
+def _axis_count(name: str, axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"{name} is {axis}, but the input has {rank} dimensions")
+    return rank - axis % rank
+
+
+@staged
+def _require_span(gamma_rank: int, scaled: int) -> None:
+    if gamma_rank != scaled:
+        raise ValueError(f"begin_params_axis spans {scaled} axes, but gamma has {gamma_rank}")
+
+
+def _wide(x: Tensor) -> Any:
+    return ms.float64 if x.dtype == ms.float64 else ms.float32
+
+
+@leaf_for_rewriting
+class GELU(nn.Cell):
+    """GELU. As in `mindspore.nn`, and unlike `ops.gelu`, the default is the tanh approximation."""
+
+    def __init__(self, approximate: bool = True) -> None:
+        super().__init__()
+        if not isinstance(approximate, bool):
+            raise TypeError(f"approximate must be a bool, not {type(approximate).__name__}")
+        self.approximate = "tanh" if approximate else "none"
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.gelu(x, approximate=self.approximate)

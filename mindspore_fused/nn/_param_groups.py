@@ -1,0 +1,125 @@
+"""A stock optimizer's settings by group, in a form that can change under a compiled step."""
+
+from __future__ import annotations
+
+from collections import UserDict
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor, nn
+
+from mindspore_fused.nn._state import as_typed, state, write
+from mindspore_fused.ops import _checks as check
+
+
+@ms.jit_class
+class WeightDecay:
+    """One decay per tensor. Stock keeps constants, multiplied by the loss scale."""
+
+    def __init__(self, optimizer: nn.Optimizer) -> None:
+        count, scale = len(optimizer.parameters), optimizer.loss_scale
+        given = optimizer.weight_decay if optimizer.is_group else [optimizer.weight_decay] * count
+        self.is_dynamic = np.array([isinstance(decay, nn.Cell) for decay in given])
+        # Without groups, stock exempts tensors by name.
+        self.applies = (
+            np.ones(count, bool) if optimizer.is_group else np.array(optimizer.decay_flags)
+        )
+        fixed = [0 if isinstance(decay, nn.Cell) else float(decay) / scale for decay in given]
+        name = f"lars_weight_decay.{optimizer.parameters[0].name}"
+        self.fixed = state(name, np.multiply(fixed, self.applies, dtype=np.float32))
+        self.schedules = tuple({id(d): d for d in given if isinstance(d, nn.Cell)}.values())
+        self.shares = tuple(
+            Tensor([decay is schedule for decay in given] * self.applies / scale, ms.float32)
+            for schedule in self.schedules
+        )
+
+    def at(self, step: Tensor) -> Tensor:
+        decay = self.fixed
+        for i in range(len(self.schedules)):
+            decay = decay + self.schedules[i](step) * self.shares[i]
+        return decay
+
+
+class _Setting:
+    """Some elements of a Parameter."""
+
+    def __init__(self, parameter: Parameter, where: Any = ...) -> None:
+        self.parameter, self.where = parameter, where
+
+    def get(self) -> float:
+        return as_typed(self.parameter.asnumpy()[self.where].max(initial=0))
+
+    def set(self, value: float) -> None:
+        values = self.parameter.asnumpy().copy()
+        values[self.where] = value
+        write(self.parameter, values)
+
+
+class ParamGroup(UserDict):
+    """A dict whose "lr", "weight_decay" and "momentum" are the optimizer's own values.
+
+    It lacks those that follow a schedule of MindSpore's.
+    """
+
+    def __init__(self, params: list[Parameter], settings: dict[str, _Setting]) -> None:
+        super().__init__()
+        self.data.update(params=params, **settings)
+        self.shared: set[str] = set()  # Settings that are one value for several groups.
+
+    def __getitem__(self, key: str) -> Any:
+        value = self.data[key]
+        return value.get() if isinstance(value, _Setting) else value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setting, _, suffix = key.rpartition("_")
+        if key in ("lr", "weight_decay", "momentum"):
+            if key not in self.data:
+                raise ValueError(f"{key} cannot be set: it follows a schedule, or is a constant")
+            self.data[key].set(check.number(key, value))
+        elif setting in self.shared and suffix in ("init", "base", "final"):
+            raise ValueError(f"{key} cannot be set for one group: it shares {setting} with another")
+        else:
+            self.data[key] = value
+
+
+def _rate_of(optimizer: nn.Optimizer, index: int) -> Any:
+    rate = optimizer.learning_rate[index] if optimizer.is_group_lr else optimizer.learning_rate
+    inner = getattr(rate, "learning_rate", None)  # Beside a schedule, stock wraps a constant.
+    return inner if isinstance(inner, Parameter) and inner.ndim == 0 else rate
+
+
+def _members(optimizer: nn.Optimizer) -> list[list[Parameter]]:
+    if not optimizer.is_group:
+        return [list(optimizer.parameters)]
+    given = getattr(optimizer, "init_params", {}).get("params")
+    if isinstance(given, (list, tuple)):
+        return [list(group["params"]) for group in given if "params" in group]
+    # Some optimizers do not record their groups. Tensors with the same settings then form one.
+    alike: dict[tuple[int, Any], list[Parameter]] = {}
+    for p, rate, decay in zip(
+        optimizer.parameters, optimizer.group_lr, optimizer.group_weight_decay
+    ):
+        alike.setdefault((id(rate), decay), []).append(p)
+    return list(alike.values())
+
+
+def param_groups(optimizer: nn.Optimizer, decay: WeightDecay) -> list[ParamGroup]:
+    groups = []
+    for params in _members(optimizer):
+        ids = set(map(id, params))
+        is_member = np.array([id(p) in ids for p in optimizer.parameters])
+        found = {
+            "lr": _rate_of(optimizer, int(is_member.argmax())),
+            "momentum": getattr(optimizer, "momentum", None),
+        }
+        settings = {key: _Setting(p) for key, p in found.items() if isinstance(p, Parameter)}
+        if not decay.is_dynamic[is_member].any():
+            settings["weight_decay"] = _Setting(decay.fixed, is_member & decay.applies)
+        groups.append(ParamGroup(params, settings))
+    for key in ("lr", "momentum"):
+        holders = [(g, g.data[key].parameter) for g in groups if key in g]
+        for group, parameter in holders:
+            if sum(parameter is other for _, other in holders) > 1:
+                group.shared.add(key)
+    return groups
