@@ -21,21 +21,15 @@ class AotBackend(Backend):
             self.library = ctypes.CDLL(str(path))
         except OSError as error:
             raise Unavailable(f"{error}. Reinstall the package to rebuild it") from None
-        self.name = name
+        super().__init__(name)
         self.path = path
-        self._ops: dict[Kernel, Op] = {}
 
     def launches(self, kernel_name: str) -> int:
         counter = self.library[f"{kernel_name}Launches"]
         counter.restype = ctypes.c_int64
         return int(counter())
 
-    def bind(self, kernel: Kernel) -> Op:
-        if kernel not in self._ops:
-            self._ops[kernel] = self._custom_op(kernel)
-        return self._ops[kernel]
-
-    def _custom_op(self, kernel: Kernel) -> Op:
+    def _make_op(self, kernel: Kernel) -> Op:
         bprop = kernel.gradient(self.bind) if kernel.gradient else None
         # No shape function and this attribute select the C++ one, which handles dynamic shapes.
         op = ops.Custom(f"{self.path}:{kernel.name}", None, kernel.out_dtypes, "aot", bprop=bprop)

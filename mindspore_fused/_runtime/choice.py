@@ -39,7 +39,7 @@ def use_backend(name: str) -> Iterator[None]:
         _policies.pop()
 
 
-def _policy() -> str:
+def policy() -> str:
     return _policies[-1] if _policies else settings.one_of("MINDSPORE_FUSED_BACKEND", POLICIES)
 
 
@@ -87,13 +87,13 @@ def _warn_once(cause: str) -> None:
     warnings.warn(f"mindspore_fused runs on its slower fallback: {cause}", RuntimeWarning, 2)
 
 
-def _decide(kernel: Kernel, tensors: Sequence[Any], policy: str) -> Backend | str:
+def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | str:
     """The backend, or the reason to fall back."""
-    if policy == "fallback":
+    if policy() == "fallback":
         return 'the backend is set to "fallback"'
     backend = devices.backend_for(devices.current_device())
     if isinstance(backend, Unavailable):
-        if policy == "auto":
+        if policy() == "auto":
             _warn_once(str(backend))
         return str(backend)
     # Comparing dtypes is slow, and a long list holds few distinct ones.
@@ -105,15 +105,14 @@ def _decide(kernel: Kernel, tensors: Sequence[Any], policy: str) -> Backend | st
 
 def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
     """What runs `kernel` on these tensors. For staged code."""
-    policy = _policy()
-    decision = _decide(kernel, tensors, policy)
+    decision = _decide(kernel, tensors)
     if _dry_run.is_active:
         if isinstance(decision, str):
             return partial(_stop, Explanation("fallback", decision))
         return partial(_stop, Explanation(decision.name, f"its {kernel.name} kernel fits the call"))
     if isinstance(decision, Backend):
         return decision.bind_eager(kernel) if is_eager() else symbol_for(decision.bind(kernel))
-    if policy == "native":
+    if policy() == "native":
         raise RuntimeError(f'the backend is "native", but {kernel.name} cannot run: {decision}')
     return None
 

@@ -59,11 +59,12 @@ class CpuBackend(AotBackend):
     def _call_directly(self, kernel: Kernel, *inputs: Any) -> Any:
         """Spares a multi-tensor op MindSpore's cost of 10 microseconds an input."""
         assert kernel.host_outputs is not None
+        op = self.bind(kernel)
         outputs = kernel.host_outputs(*inputs)
         entry = ctypes.cast(getattr(self.library, kernel.name), ctypes.c_void_p).value
         status = _host().launch(entry, inputs + outputs, _DTYPE_NAMES)
         if status is None:  # Nothing ran: a tensor is strided, or has no memory yet.
-            return self.bind(kernel)(*inputs)
+            return op(*inputs)
         if status != 0:
             raise _ERRORS.get(status, RuntimeError)(self.library.LastError().decode())
         return outputs

@@ -31,11 +31,25 @@ class Kernel:
 class Backend(ABC):
     """The kernels of one device."""
 
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._ops: dict[Kernel, Op] = {}
 
     @abstractmethod
+    def _make_op(self, kernel: Kernel) -> Op: ...
+
     def bind(self, kernel: Kernel) -> Op:
         """The MindSpore op that runs `kernel`."""
+        if kernel not in self._ops:
+            self._ops[kernel] = self._make_op(kernel)
+        return self._ops[kernel]
+
+    def bound_names(self) -> set[str]:
+        return {kernel.name for kernel in self._ops}
+
+    def distrusted(self) -> list[str]:
+        """The kernels that failed their check on first use."""
+        return []
 
     @abstractmethod
     def launches(self, kernel_name: str) -> int:

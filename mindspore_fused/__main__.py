@@ -1,0 +1,5 @@
+import sys
+
+from mindspore_fused.cli import main
+
+sys.exit(main())

@@ -1,0 +1,70 @@
+"""What this process would run on, for reports."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+
+from mindspore_fused._runtime import cpu, devices, settings
+from mindspore_fused._runtime.choice import policy
+from mindspore_fused._runtime.kernel import Backend, Unavailable
+
+
+def _backend() -> Backend | None:
+    found = devices.backend_for(devices.current_device())
+    return found if isinstance(found, Backend) and policy() != "fallback" else None
+
+
+def _processor() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return model[1] if model else platform.machine()
+
+
+def _version() -> str:
+    try:
+        return metadata.version("mindspore-fused")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def describe() -> dict[str, str]:
+    backend = _backend()
+    return {
+        "mindspore_fused": _version(),
+        "mindspore": ms.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "processor": _processor(),
+        "threads": str(settings.thread_count() or len(os.sched_getaffinity(0))),
+        "device": devices.current_device(),
+        "backend": backend.name if backend else "fallback",
+    }
+
+
+def backends() -> dict[str, str]:
+    """For each device, its kernels or why it has none."""
+    found = {device: devices.backend_for(device) for device in devices.LOADERS}
+    lines = {
+        f"{device} kernels": f"none: {backend}" if isinstance(backend, Unavailable) else backend.name
+        for device, backend in found.items()
+    }
+    if isinstance(found["CPU"], Backend):
+        lines["CPU kernels"] += f" (this processor can run {', '.join(cpu.instruction_sets())})"
+    return lines
+
+
+def launches() -> int:
+    """How many kernels the current device has run."""
+    backend = _backend()
+    return sum(map(backend.launches, backend.bound_names())) if backend else 0
+
+
+def distrusted_kernels() -> list[str]:
+    backend = _backend()
+    return backend.distrusted() if backend else []

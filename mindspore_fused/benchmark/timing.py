@@ -1,0 +1,88 @@
+"""Checks each side of a workload, then times the sides in turn."""
+
+from __future__ import annotations
+
+import time
+import timeit
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, Callable, Protocol
+
+import numpy as np
+
+from mindspore_fused.benchmark.mindspore_sides import MindSporeSide
+from mindspore_fused.benchmark.torch_side import TorchSide
+from mindspore_fused.benchmark.workloads import Workload
+
+CALLS = 4  # In one graph, each on inputs of its own.
+KINDS = {"fused": "auto", "fallback": "fallback", "stock": "stock"}
+MODES = ("compiled", "eager")
+
+
+class Side(Protocol):
+    def first_results(self) -> list[np.ndarray]: ...
+    def seconds_per_call(self) -> float: ...
+
+
+class Contest:
+    """One workload's inputs and right results. A side is "pytorch" or "<kind> <mode>"."""
+
+    def __init__(self, workload: Workload, calls: int = CALLS) -> None:
+        self.workload = workload
+        distinct = 1 if workload.is_update else calls
+        self._sets = [workload.inputs(seed) for seed in range(distinct)] * (calls // distinct)
+        self._expected = workload.expected(self._sets[0], calls)
+
+    def checked_side(self, name: str, torch: TorchSide | None = None) -> Side | str:
+        """The side, ready to be timed, or why it cannot be."""
+        side: Side
+        try:
+            if torch is not None and name == "pytorch":
+                side = torch.loaded(self.workload, self._sets)
+            else:
+                kind, mode = name.split()
+                side = MindSporeSide(KINDS[kind], mode == "compiled", self.workload, self._sets)
+            results = side.first_results()
+        except (RuntimeError, TypeError, ValueError) as error:
+            lines = [line.strip("- ") for line in str(error).splitlines()]
+            return f"failed: {' '.join(filter(None, lines))[:200]}"
+        is_momentum_alone = name.startswith("stock") and self.workload.op == "lars_update"
+        return (not is_momentum_alone and self.workload.fault(results, self._expected)) or side
+
+    def measure(self, names: Sequence[str], rounds: int, torch: TorchSide | None) -> dict[str, Any]:
+        sides = {name: self.checked_side(name, torch) for name in names}
+        timed = {name: side for name, side in sides.items() if not isinstance(side, str)}
+        seconds: dict[str, list[float]] = {name: [] for name in timed}
+        for _ in range(rounds):
+            for name, side in timed.items():
+                seconds[name].append(take_turn(side.seconds_per_call))
+        amount, unit = self.workload.work()
+        return {
+            "name": self.workload.name,
+            **asdict(self.workload),
+            "work": {"amount": amount, "unit": unit},
+            "seconds": seconds,
+            "faults": {name: side for name, side in sides.items() if isinstance(side, str)},
+        }
+
+
+def take_turn(run: Callable[[], float]) -> float:
+    """Lets the last side's threads stop spinning, then warms this one's before it counts."""
+    time.sleep(0.03)
+    first = run()
+    return first if first > 0.05 else run()
+
+
+def machine_limits(threads: int) -> dict[str, float]:
+    """Per second: the GB that a flat `a += b` moves, and the GFLOP of NumPy's matrix product."""
+
+    def best_of_five(run: Callable[[], Any]) -> float:
+        return min(timeit.repeat(run, number=1, repeat=5))
+
+    a, b = np.ones((2, threads, 25_000_000 // threads), np.float32)
+    with ThreadPoolExecutor(threads) as pool:
+        adding = best_of_five(lambda: list(pool.map(np.add, a, b, a)))
+    square = np.ones((2048, 2048), np.float32)
+    multiplying = best_of_five(lambda: square @ square)
+    return {"GB": 3 * a.nbytes / adding / 1e9, "GFLOP": 2 * 2048**3 / multiplying / 1e9}
