@@ -43,11 +43,15 @@ def _check(_: argparse.Namespace) -> int:
 
 
 def _chosen_workloads(args: argparse.Namespace) -> list[Workload]:
-    chosen = [w for w in (workloads.QUICK if args.quick else workloads.STANDARD) if w.op in args.ops]
+    chosen = [
+        w for w in (workloads.QUICK if args.quick else workloads.STANDARD) if w.op in args.ops
+    ]
     if args.shapes:
         chosen = workloads.with_backward([Workload(op, s) for op in args.ops for s in args.shapes])
     if args.causal:
-        chosen = [replace(w, options={"causal": True}) if w.op == "attention" else w for w in chosen]
+        chosen = [
+            replace(w, options={"causal": True}) if w.op == "attention" else w for w in chosen
+        ]
     return [replace(workload, dtype=dtype) for workload in chosen for dtype in args.dtypes]
 
 

@@ -8,7 +8,10 @@ namespace {
 
 double sum_squares(Span x, int64_t n) {
   SumOfSquares sum;
-  for_each_vector(n, [&](int64_t i, auto count) { sum.add(load(x, i, count)); });
+  for_each_vector(n, [&](int64_t i, auto count) {
+    prefetch((x + i).data);
+    sum.add(load(x, i, count));
+  });
   return sum.total();
 }
 

@@ -1,5 +1,6 @@
 #include "core/backend.h"
 #include "core/gelu_rule.h"
+#include "cpu/output.h"
 #include "cpu/rows.h"
 
 namespace msf::cpu {
@@ -14,19 +15,23 @@ struct Math {
 
 // `bias` is null, or padded to whole vectors.
 template <class Form, class T>
-void forward_run(const T* x, const float* bias, T* y, int64_t n) {
+void forward_run(const T* x, const float* bias, Output<T> y, int64_t n) {
   for_each_vector(n, [&](int64_t i, auto count) {
+    prefetch(x + i);
     const Vec v = load(x + i, count);
-    store(y + i, gelu<Form, Math>(bias ? v + load(bias + i) : v), count);
+    y.put(i, gelu<Form, Math>(bias ? v + load(bias + i) : v), count);
   });
 }
 
 template <class Form, class T>
-void backward_run(const T* x, const T* dy, const float* bias, T* dx, float* dbias, int64_t n) {
+void backward_run(const T* x, const T* dy, const float* bias, Output<T> dx, float* dbias,
+                  int64_t n) {
   for_each_vector(n, [&](int64_t i, auto count) {
+    prefetch(x + i);
+    prefetch(dy + i);
     const Vec v = load(x + i, count);
     const Vec result = load(dy + i, count) * gelu_slope<Form, Math>(bias ? v + load(bias + i) : v);
-    store(dx + i, result, count);
+    dx.put(i, result, count);
     if (bias) store(dbias + i, load(dbias + i) + result);
   });
 }
@@ -38,9 +43,14 @@ void in_flat_runs(int64_t numel, const Body& body) {
       [&](int64_t, int64_t first, int64_t end) { body(first, end - first); });
 }
 
+template <class T, class Problem>
+Output<T> output(const Problem& p, Span y) {
+  return p.bias ? Output(y.as<T>(), p.rows, p.cols) : Output(y.as<T>(), 1, p.rows * p.cols);
+}
+
 template <class Form, class T>
 void forward(const Gelu& p, const T* x) {
-  T* y = p.y.as<T>();
+  const Output<T> y = output<T>(p, p.y);
   if (!p.bias) {
     return in_flat_runs(p.rows * p.cols, [&](int64_t at, int64_t n) {
       forward_run<Form>(x + at, nullptr, y + at, n);
@@ -58,7 +68,7 @@ void forward(const Gelu& p, const T* x) {
 template <class Form, class T>
 void backward(const GeluGrad& p, const T* x) {
   const T* dy = p.dy.as<T>();
-  T* dx = p.dx.as<T>();
+  const Output<T> dx = output<T>(p, p.dx);
   if (!p.bias) {
     return in_flat_runs(p.rows * p.cols, [&](int64_t at, int64_t n) {
       backward_run<Form>(x + at, dy + at, nullptr, dx + at, nullptr, n);

@@ -11,29 +11,13 @@ struct Squares {
 Squares sum_squares(const LarsRule rule, Span weight, Span grad, int64_t n) {
   SumOfSquares of_weight, of_grad;
   for_each_vector(n, [&](int64_t i, auto count) {
+    prefetch((weight + i).data);
+    prefetch((grad + i).data);
     const Vec w = load(weight, i, count);
     of_weight.add(w);
     of_grad.add(rule.measured(w, load(grad, i, count)));
   });
   return {of_weight.total(), of_grad.total()};
-}
-
-// Each tensor's sums of squares, added up in the order of its chunks.
-std::vector<Squares> measure(const Lars& p, const Chunks& chunks) {
-  std::vector<Squares> per_chunk(chunks.size()), per_tensor(p.tensors.size());
-  chunks.in_parallel([&](const Chunk& c) {
-    const LarsRule rule(p.settings, c.tensor);
-    const LarsTensor& t = p.tensors[c.tensor];
-    if (!rule.adapt) return;
-    per_chunk[c.index] = sum_squares(rule, t.weight + c.begin, t.grad + c.begin, c.numel);
-  });
-  serially([&] {
-    for (const Chunk& c : chunks) {
-      per_tensor[c.tensor].weight += per_chunk[c.index].weight;
-      per_tensor[c.tensor].grad += per_chunk[c.index].grad;
-    }
-  });
-  return per_tensor;
 }
 
 void scale(const LarsRule rule, float ratio, Span weight, Span grad, Span scaled, int64_t n) {
@@ -44,6 +28,7 @@ void scale(const LarsRule rule, float ratio, Span weight, Span grad, Span scaled
 
 void step(const LarsRule rule, float ratio, Span weight, Span grad, Span velocity, int64_t n) {
   for_each_vector(n, [&](int64_t i, auto count) {
+    prefetch((velocity + i).data);
     Vec w = load(weight, i, count), v = load(velocity, i, count);
     rule.step(ratio, w, load(grad, i, count), v);
     store(velocity, i, v, count);
@@ -51,19 +36,42 @@ void step(const LarsRule rule, float ratio, Span weight, Span grad, Span velocit
   });
 }
 
+// Measures, then updates, the tensors [first, end).
+void run_batch(const Lars& p, int64_t first, int64_t end) {
+  const Chunks chunks(p.tensors, first, end);
+  std::vector<Squares> per_chunk(chunks.size()), per_tensor(end - first);
+  chunks.in_parallel([&](const Chunk& c) {
+    const LarsRule rule(p.settings, c.tensor);
+    const LarsTensor& t = p.tensors[c.tensor];
+    if (!rule.adapt) return;
+    per_chunk[c.index] = sum_squares(rule, t.weight + c.begin, t.grad + c.begin, c.numel);
+  });
+  serially([&] {
+    for (const Chunk& c : chunks) {
+      per_tensor[c.tensor - first].weight += per_chunk[c.index].weight;
+      per_tensor[c.tensor - first].grad += per_chunk[c.index].grad;
+    }
+  });
+  chunks.in_parallel([&](const Chunk& c) {
+    const LarsRule rule(p.settings, c.tensor);
+    const LarsTensor& t = p.tensors[c.tensor];
+    const Squares& squares = per_tensor[c.tensor - first];
+    const float ratio = rule.trust_ratio(squares.weight, squares.grad);
+    const auto apply = p.scale_only ? scale : step;
+    apply(rule, ratio, t.weight + c.begin, t.grad + c.begin, t.result + c.begin, c.numel);
+  });
+}
+
 }  // namespace
 }  // namespace msf::cpu
 
+// In batches, so that the update finds in the caches what the norms have just read.
 void msf::backend::run(const Lars& p, void*) {
-  const cpu::Chunks chunks(p.tensors);
-  const std::vector<cpu::Squares> squares = cpu::measure(p, chunks);
-  chunks.in_parallel([&](const cpu::Chunk& c) {
-    const LarsRule rule(p.settings, c.tensor);
-    const LarsTensor& t = p.tensors[c.tensor];
-    const float ratio = rule.trust_ratio(squares[c.tensor].weight, squares[c.tensor].grad);
-    const auto apply = p.scale_only ? cpu::scale : cpu::step;
-    apply(rule, ratio, t.weight + c.begin, t.grad + c.begin, t.result + c.begin, c.numel);
-  });
+  const int64_t enough = 4 * cpu::Chunks::kSize * cpu::thread_count(), count = p.tensors.size();
+  for (int64_t first = 0, end = 0; first < count; first = end) {
+    for (int64_t numel = 0; end < count && numel < enough; ++end) numel += p.tensors[end].numel;
+    cpu::run_batch(p, first, end);
+  }
 }
 
 // A few doubles per chunk live on the heap.

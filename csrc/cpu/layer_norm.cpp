@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "core/backend.h"
+#include "cpu/output.h"
 #include "cpu/rows.h"
 
 namespace msf::cpu {
@@ -28,8 +29,9 @@ MSF_INLINE float rough_mean(const T* x, int64_t n) {
   return sum.total() / n;
 }
 
-template <class T>
-void forward_row(const T* x, const float* weight, const float* bias, T* y, int64_t n, float eps) {
+template <class In, class T>
+void forward_row(const In* x, const float* weight, const float* bias, Output<T> y, int64_t n,
+                 float eps) {
   const float mean = rough_mean(x, n);
   ChainedSum sum, squares;
   for_each_vector_chained(n, [&](int64_t i, auto count, int chain) {
@@ -39,20 +41,26 @@ void forward_row(const T* x, const float* weight, const float* bias, T* y, int64
   });
   const Moments moments(mean, sum.total(), squares.total(), n, eps);
   for_each_vector(n, [&](int64_t i, auto count) {
-    store(y + i, moments.normalize(load(x + i, count)) * load(weight + i) + load(bias + i), count);
+    prefetch(x + i, n * sizeof(In));  // The next row, while this one needs no memory.
+    y.put(i, moments.normalize(load(x + i, count)) * load(weight + i) + load(bias + i), count);
   });
 }
 
+// `rounded` gets the sum as it is stored, which is how the backward kernel will see it.
 template <class T>
-void add_row(const T* x, const T* residual, T* sum, int64_t n) {
+void add_row(const T* x, const T* residual, Output<T> sum, float* rounded, int64_t n) {
   for_each_vector(n, [&](int64_t i, auto count) {
-    store(sum + i, load(x + i, count) + load(residual + i, count), count);
+    prefetch(x + i);
+    prefetch(residual + i);
+    const Vec total = load(x + i, count) + load(residual + i, count);
+    sum.put(i, total, count);
+    store(rounded + i, Codec<T>::decode(Codec<T>::encode(total)));
   });
 }
 
 // With g = dy * weight and z the normalised input: dx = (g - mean(g) - z * mean(g * z)) / std.
 template <class T>
-void backward_row(const T* x, const T* dy, const T* dsum, const float* weight, T* dx,
+void backward_row(const T* x, const T* dy, const T* dsum, const float* weight, Output<T> dx,
                   float* dweight, float* dbias, int64_t n, float eps) {
   const float mean = rough_mean(x, n);
   ChainedSum sum, squares, g_sum, gd_sum;
@@ -69,10 +77,12 @@ void backward_row(const T* x, const T* dy, const T* dsum, const float* weight, T
   const float g_mean = g_sum.total() / n;
   const float gz_mean = (gd_sum.total() / n - g_mean * moments.mean_error) * moments.inverse_std;
   for_each_vector(n, [&](int64_t i, auto count) {
+    prefetch(x + i, n * sizeof(T));
+    prefetch(dy + i, n * sizeof(T));
     const Vec z = moments.normalize(load(x + i, count)), incoming = load(dy + i, count);
     Vec result = (incoming * load(weight + i) - g_mean - z * gz_mean) * moments.inverse_std;
     if (dsum) result += load(dsum + i, count);
-    store(dx + i, result, count);
+    dx.put(i, result, count);
     store(dweight + i, load(dweight + i) + incoming * z);
     store(dbias + i, load(dbias + i) + incoming);
   });
@@ -83,15 +93,17 @@ void forward(const LayerNorm& p, const T* x) {
   Buffer weights, biases;
   const float* weight = weights.widened(p.weight, p.cols, 1);
   const float* bias = biases.widened(p.bias, p.cols, 0);
+  const Output y(p.y.as<T>(), p.rows, p.cols), sum(p.sum.as<T>(), p.rows, p.cols);
   RowBlocks::for_mapping(p.rows, p.cols).in_parallel([&](int64_t, int64_t first, int64_t end) {
+    static thread_local Buffer row_buffer;
     for (int64_t at = first * p.cols; at < end * p.cols; at += p.cols) {
-      const T* row = x + at;
       if (p.residual) {
-        // The rounded sum is what gets normalised, as the backward kernel will see it.
-        add_row(row, p.residual.as<T>() + at, p.sum.as<T>() + at, p.cols);
-        row = p.sum.as<T>() + at;
+        float* row = row_buffer.reserve(pad_to_lanes(p.cols));
+        add_row(x + at, p.residual.as<T>() + at, sum + at, row, p.cols);
+        forward_row(row, weight, bias, y + at, p.cols, *p.eps);
+      } else {
+        forward_row(x + at, weight, bias, y + at, p.cols, *p.eps);
       }
-      forward_row(row, weight, bias, p.y.as<T>() + at, p.cols, *p.eps);
     }
   });
 }
@@ -100,6 +112,7 @@ template <class T>
 void backward(const LayerNormGrad& p, const T* x) {
   Buffer weights;
   const float* weight = weights.widened(p.weight, p.cols, 1);
+  const Output dx(p.dx.as<T>(), p.rows, p.cols);
   const RowBlocks blocks = RowBlocks::for_column_sums(p.rows, p.cols);
   const int64_t floats = ColumnSums::floats_needed(p.rows, p.cols);
   float* memory = workspace(p.scratch, 2 * floats);
@@ -109,7 +122,7 @@ void backward(const LayerNormGrad& p, const T* x) {
     float *dweight_part = dweight.start(block), *dbias_part = dbias.start(block);
     for (int64_t at = first * p.cols; at < end * p.cols; at += p.cols) {
       backward_row(x + at, p.dy.as<T>() + at, p.dsum ? p.dsum.as<T>() + at : nullptr, weight,
-                   p.dx.as<T>() + at, dweight_part, dbias_part, p.cols, *p.eps);
+                   dx + at, dweight_part, dbias_part, p.cols, *p.eps);
     }
   });
   dweight.finish(p.dweight);

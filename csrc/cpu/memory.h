@@ -149,6 +149,12 @@ MSF_INLINE void store(Span to, int64_t i, Vec v, Count count = {}) {
   return store(to.as<BFloat16>() + i, v, count);
 }
 
+// Asks for what lies `bytes` past `from`, which need not exist. A loop full of arithmetic fills the
+// CPU's window, which then reaches too few loads to hide their latency.
+MSF_INLINE void prefetch(const void* from, int64_t bytes = 4096) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
+}
+
 inline int64_t pad_to_lanes(int64_t n) { return ceil_div<int64_t>(n, kLanes) * kLanes; }
 
 // Uninitialised floats on cache-line boundaries. It only grows, so a thread_local one is reused.

@@ -20,9 +20,9 @@ class Chunks {
 
   // Large tensors are split, and small neighbours share a task.
   template <class Tensor>
-  explicit Chunks(const std::vector<Tensor>& tensors) {
+  Chunks(const std::vector<Tensor>& tensors, int64_t first, int64_t end) {
     int64_t in_task = kSize;
-    for (int64_t t = 0; t < static_cast<int64_t>(tensors.size()); ++t) {
+    for (int64_t t = first; t < end; ++t) {
       for (int64_t begin = 0; begin < tensors[t].numel; begin += kSize) {
         if (in_task >= kSize) {
           task_starts_.push_back(size());
@@ -34,6 +34,9 @@ class Chunks {
     }
     task_starts_.push_back(size());
   }
+
+  template <class Tensor>
+  explicit Chunks(const std::vector<Tensor>& tensors) : Chunks(tensors, 0, tensors.size()) {}
 
   int64_t size() const { return chunks_.size(); }
   auto begin() const { return chunks_.begin(); }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -65,8 +66,19 @@ struct Job {
       next = count;
       if (!failed.exchange(true)) error = std::current_exception();
     }
+#ifdef __x86_64__
+    _mm_sfence();  // Streaming stores are not ordered by a lock.
+#endif
   }
 };
+
+// A kernel's passes follow each other within microseconds, which is less than a wake-up takes.
+template <class Condition>
+void spin_briefly_until(Condition holds) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point deadline = Clock::now() + std::chrono::microseconds(100);
+  while (!holds() && Clock::now() < deadline) std::this_thread::yield();
+}
 
 class Pool {
  public:
@@ -84,6 +96,9 @@ class Pool {
     job.drain();
     lock.lock();
     vacancies_ = 0;
+    lock.unlock();
+    spin_briefly_until([&] { return working_ == 0; });
+    lock.lock();
     idle_.wait(lock, [&] { return working_ == 0; });
   }
 
@@ -110,13 +125,17 @@ class Pool {
       job->drain();
       lock.lock();
       if (--working_ == 0) idle_.notify_one();
+      lock.unlock();
+      spin_briefly_until([&] { return vacancies_ > 0; });
+      lock.lock();
     }
   }
 
   std::mutex in_use_, mutex_;
   std::condition_variable work_, idle_;
   Job* job_ = nullptr;
-  int started_ = 0, vacancies_ = 0, working_ = 0;
+  int started_ = 0;
+  std::atomic<int> vacancies_{0}, working_{0};  // Written under the mutex.
 };
 
 // Never destroyed, so that exit does not wait for it. A forked child has none of its threads, and

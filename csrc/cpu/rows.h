@@ -9,7 +9,7 @@
 
 namespace msf::cpu {
 
-constexpr int64_t kTaskElements = 1 << 15;  // Enough work to be worth waking a thread.
+constexpr int64_t kTaskElements = 1 << 16;  // Enough work to be worth waking a thread.
 
 class RowBlocks {
  public:

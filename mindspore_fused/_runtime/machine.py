@@ -51,7 +51,9 @@ def backends() -> dict[str, str]:
     """For each device, its kernels or why it has none."""
     found = {device: devices.backend_for(device) for device in devices.LOADERS}
     lines = {
-        f"{device} kernels": f"none: {backend}" if isinstance(backend, Unavailable) else backend.name
+        f"{device} kernels": f"none: {backend}"
+        if isinstance(backend, Unavailable)
+        else backend.name
         for device, backend in found.items()
     }
     if isinstance(found["CPU"], Backend):

@@ -44,7 +44,9 @@ def load(path: Path) -> Report:
 
 
 def _fastest(result: dict[str, Any], kind: str) -> float | None:
-    medians = [np.median(times) for name, times in result["seconds"].items() if name.startswith(kind)]
+    medians = [
+        np.median(times) for name, times in result["seconds"].items() if name.startswith(kind)
+    ]
     return float(min(medians)) if medians else None
 
 
@@ -103,7 +105,9 @@ def plot(report: Report, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(results)), [result["name"] for result in results])
     machine = report["machine"]
-    axes.set(xscale="log", xlabel="speed-up", title=f"{machine['backend']} on {machine['processor']}")
+    axes.set(
+        xscale="log", xlabel="speed-up", title=f"{machine['backend']} on {machine['processor']}"
+    )
     axes.margins(x=0.1, y=0.01)
     if axes.containers:
         figure.legend(loc="outside lower center", ncols=2, frameon=False)

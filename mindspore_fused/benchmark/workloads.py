@@ -114,7 +114,9 @@ class Workload:
         """How the results differ from the right ones, if they do."""
         if [g.shape for g in got] != [e.shape for e in expected]:
             return "wrong shapes"
-        error = np.max([np.abs(g - e).max() / (np.abs(e).max() + 1e-9) for g, e in zip(got, expected)])
+        error = np.max(
+            [np.abs(g - e).max() / (np.abs(e).max() + 1e-9) for g, e in zip(got, expected)]
+        )
         return None if error <= TOLERANCE[self.dtype] else f"off by {error:.1e}"
 
 

@@ -67,6 +67,13 @@ def test_many_rows(backend):
     check(backend, np.random.default_rng(0), (1100, 72), ms.float32)
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(1000, ms.float32), (999, ms.float32), (2008, ms.float16)]
+)
+def test_results_that_bypass_the_cache(cpu_backend, width, dtype):
+    check(cpu_backend, np.random.default_rng(0), (2200, width), dtype)
+
+
 def test_last_of_65536_rows(backend):
     x = normal(np.random.default_rng(0), (65536, 4))
     with backend.running("LayerNorm"):
