@@ -1,6 +1,6 @@
 """The backends that the op suite runs on. A new one is one more line in BACKENDS."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from unittest import mock
 
@@ -38,6 +38,10 @@ class Target:
         for name, count in zip(kernels, before):
             assert (self.backend.launches(name) > count) == self.is_native, f"launches of {name}"
 
+    def ends_only(self):
+        """Lets an emulator skip the middle of a huge tensor."""
+        return nullcontext()
+
 
 FALLBACK = Target("fallback")
 CPUS = [Target(isa, partial(cpu.CpuBackend, isa)) for isa in cpu.instruction_sets()]
@@ -47,3 +51,4 @@ BACKENDS = [
     FALLBACK,
     *CPUS,
 ]
+HUGE_BACKENDS = [BEST_CPU]

@@ -20,7 +20,7 @@ POLICIES = ("auto", "native", "fallback")
 
 Choice = Union[Op, str, None]  # An op, its symbol in a graph, or None for the fallback.
 
-_policies: list[str] = []
+_policies: dict[object, str] = {}  # One for each open block. The latest holds.
 
 
 @contextmanager
@@ -32,15 +32,17 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if name not in POLICIES:
         raise ValueError(f"name must be one of {', '.join(POLICIES)}, not {name!r}")
-    _policies.append(name)
+    block = object()
+    _policies[block] = name
     try:
         yield
     finally:
-        _policies.pop()
+        del _policies[block]
 
 
 def policy() -> str:
-    return _policies[-1] if _policies else settings.one_of("MINDSPORE_FUSED_BACKEND", POLICIES)
+    chosen = list(_policies.values())
+    return chosen[-1] if chosen else settings.one_of("MINDSPORE_FUSED_BACKEND", POLICIES)
 
 
 @dataclass(frozen=True)

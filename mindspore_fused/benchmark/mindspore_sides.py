@@ -117,7 +117,8 @@ class MindSporeSide:
         convert = partial(_tensor, getattr(ms, workload.dtype))
         self._policy = "auto" if kind == "stock" else kind
         self._mode = ms.GRAPH_MODE if compiled else ms.PYNATIVE_MODE
-        self._calls, self._targets = len(sets), ()
+        self._calls = len(sets)
+        self._targets: tuple[Parameter, ...] = ()
         lists: Any = workload.op in w.LIST_OPS
         if workload.is_update:
             lists = tuple(

@@ -73,7 +73,7 @@ class Worker:
 
 if __name__ == "__main__":
     worker, replies, sys.stdout = Worker(), sys.stdout.buffer, sys.stderr
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         method, args = pickle.load(sys.stdin.buffer)
         try:
             reply = getattr(worker, method)(*args)

@@ -121,7 +121,7 @@ class Workload:
 
 
 def _updated(calls: int, target: Any, source: Any, velocity: Any = None) -> np.ndarray:
-    settings = {"momentum": MOMENTUM, "weight_decay": WEIGHT_DECAY, "coefficient": COEFFICIENT}
+    settings: Any = {"momentum": MOMENTUM, "weight_decay": WEIGHT_DECAY, "coefficient": COEFFICIENT}
     for _ in range(calls):
         if velocity is None:
             target = reference.ema(target, source, DECAY)

@@ -1,0 +1,32 @@
+"""Runs Python in a process of its own, for what happens once per process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PRELUDE = """
+import mindspore as ms
+import numpy as np
+import mindspore_fused as msf
+x = ms.Tensor([1.0, -1.0])
+"""
+
+
+def run(*command, cwd=ROOT, check=True, timeout=900, **environment):
+    done = subprocess.run(
+        [*map(str, command)],
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
+def python(code, **options):
+    return run(sys.executable, "-c", PRELUDE + textwrap.dedent(code), **options)
