@@ -3,6 +3,8 @@ project(mindspore_fused LANGUAGES CXX)
 
 option(MSF_WERROR "Treat compiler warnings as errors" OFF)
 option(MSF_PYTHON "Build the Python module" ON)
+option(MSF_TESTS "Add the emulators and native test programs" OFF)
+set(MSF_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where they could run")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -48,6 +50,12 @@ msf_cpu_library(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   msf_cpu_library(avx2 -mavx2 -mfma -mf16c)
   msf_cpu_library(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+include(cmake/cuda.cmake)
+
+if(MSF_TESTS)
+  add_subdirectory(tests)
 endif()
 
 if(MSF_PYTHON)

@@ -20,6 +20,13 @@ def has_compiler() -> bool:
     return any(shutil.which(name) for name in chosen or ["c++", "g++", "clang++"])
 
 
+def switch(variable: str, default: str) -> str:
+    value = os.environ.get(variable, "")
+    if value not in ("", "0", "1"):
+        raise SystemExit(f"{variable} must be 0 or 1, not {value!r}")
+    return {"": default, "0": "OFF", "1": "ON"}[value]
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         if not has_compiler():
@@ -36,6 +43,7 @@ class CMakeBuild(build_ext):
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}",
             f"-DMSF_WERROR={os.environ.get('MSF_WERROR', 'OFF')}",
+            f"-DMSF_CUDA={switch('MINDSPORE_FUSED_CUDA', 'AUTO')}",
         ]
         for arguments in (
             ["-S", ROOT, "-B", tree, "-G", "Ninja", *options],

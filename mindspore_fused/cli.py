@@ -34,11 +34,11 @@ def _check(_: argparse.Namespace) -> int:
         failures += isinstance(outcome, str)
         verdict = outcome if isinstance(outcome, str) else "ok"
         print(f"{workload.name:58}{'kernel' if is_native else 'fallback':10}{verdict}", flush=True)
-    total, distrusted = len(workloads.CHECKS), machine.distrusted_kernels()
+    total, distrusted = len(workloads.CHECKS), machine.first_use_faults()
     print(f"{total - failures} of {total} match float64.", end=" ")
     print(f"{kernel_runs} ran on kernels. Backend: {machine.describe()['backend']}")
-    if distrusted:
-        print(f"These kernels gave wrong results, and the fallback ran: {', '.join(distrusted)}")
+    for fault in distrusted:
+        print(fault)
     return int(bool(failures or distrusted))
 
 

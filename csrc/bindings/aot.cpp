@@ -114,10 +114,14 @@ Shapes attention_grad_shapes(InputShapes in) {
   return {q, in[1], in[2], scratch};
 }
 
+int64_t last_numel(const Shape& shape) { return product(shape.data(), shape.size()); }
+int64_t last_numel(const Shapes& shapes) { return last_numel(shapes.back()); }
+
 }  // namespace
 
 // Defines one op from its problem, an expression of `args`, and its output shapes, one of `in`.
 // <Name>Launches counts its runs, which lets a test prove that it did not get the fallback.
+// <Name>Workspace is the size of its last output, for callers that cannot take a std::vector.
 #define MSF_KERNEL(Name, problem, ...)                                                             \
   static std::atomic<int64_t> launches_##Name{0};                                                  \
   MSF_EXPORT int64_t Name##Launches() { return launches_##Name; }                                  \
@@ -132,6 +136,9 @@ Shapes attention_grad_shapes(InputShapes in) {
   MSF_EXPORT auto Name##InferShape(int* ranks, int64_t** shapes, void*) {                          \
     [[maybe_unused]] const InputShapes in{ranks, shapes};                                          \
     return __VA_ARGS__;                                                                            \
+  } \
+  MSF_EXPORT int64_t Name##Workspace(int* ranks, int64_t** shapes) { \
+    return last_numel(Name##InferShape(ranks, shapes, nullptr)); \
   }
 
 #define MSF_ATTENTION(L)                                                                    \

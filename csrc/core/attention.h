@@ -8,6 +8,7 @@
 
 #include <cmath>
 
+#include "core/options.h"
 #include "core/tensor.h"
 
 namespace msf {
@@ -17,9 +18,6 @@ struct Layout {
   int batch, head, sequence;
 };
 constexpr Layout kBHSD{0, 1, 2}, kBSHD{0, 2, 1}, kSBHD{1, 2, 0};
-
-// Mirrored in mindspore_fused/ops/_attention.py.
-enum Causal : int64_t { kNotCausal, kTopLeft, kBottomRight };
 
 // A matrix per batch and head. Strides count elements, and are 0 along a broadcast axis.
 struct Matrices {

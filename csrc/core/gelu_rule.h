@@ -19,27 +19,27 @@ struct Tail {
 };
 
 struct ErfForm {
+  // A minimax fit of cdf(-a) * exp(a^2 / 2) on [0, 14], with a relative error of 1.5e-7.
+  static constexpr float kShrink = 0.3f, c1 = 0.119629302f, c2 = 0.120753905f, c3 = 0.0999138015f,
+                         c4 = 0.128560637f, c5 = -0.0536818413f, c6 = 0.206351632f,
+                         c7 = -0.157202049f, c8 = 0.0356745406f;
+  static constexpr float kPeak = 0.39894228f;
+
   template <class Math, class V>
   static MSF_INLINE Tail<V> tail(V a) {
-    // A minimax fit of cdf(-a) * exp(a^2 / 2) on [0, 14], with a relative error of 1.5e-7.
-    const V t = Math::reciprocal(a * 0.3f + 1.0f);
-    V p = t * 0.0356745406f - 0.157202049f;
-    p = p * t + 0.206351632f;
-    p = p * t - 0.0536818413f;
-    p = p * t + 0.128560637f;
-    p = p * t + 0.0999138015f;
-    p = p * t + 0.120753905f;
-    p = p * t + 0.119629302f;
+    const V t = Math::reciprocal(a * kShrink + 1.0f);
+    const V p = ((((((t * c8 + c7) * t + c6) * t + c5) * t + c4) * t + c3) * t + c2) * t + c1;
     const V bell = Math::exp(a * a * -0.5f);
-    return {p * t * bell, bell * 0.39894228f};
+    return {p * t * bell, bell * kPeak};
   }
 };
 
 struct TanhForm {
+  // (1 + tanh(-u)) / 2 = e / (1 + e) with e = exp(-2u), and 2u = k1 * a + k3 * a^3.
+  static constexpr float k1 = 1.59576912f, k3 = 0.0713548163f;
+
   template <class Math, class V>
   static MSF_INLINE Tail<V> tail(V a) {
-    // (1 + tanh(-u)) / 2 = e / (1 + e) with e = exp(-2u), and 2u = k1 * a + k3 * a^3.
-    constexpr float k1 = 1.59576912f, k3 = 0.0713548163f;
     const V a2 = a * a;
     const V e = Math::exp(a * (a2 * -k3 - k1));
     const V head = Math::reciprocal(e + 1.0f), mass = e * head;

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/options.h"
 #include "core/span.h"
 
 namespace msf {
@@ -14,9 +15,6 @@ struct PerTensor {
 
   MSF_INLINE float operator[](int64_t tensor) const { return values[tensor * stride]; }
 };
-
-// Mirrored in mindspore_fused/ops/_lars.py.
-enum LarsFlag : int64_t { kNesterov = 1, kUseClip = 2, kSkipZeroNorm = 4, kDecayInNorm = 8 };
 
 struct LarsSettings {
   PerTensor adapt, lr, weight_decay;

@@ -24,7 +24,7 @@ class AotBackend(Backend):
         super().__init__(name)
         self.path = path
 
-    def launches(self, kernel_name: str) -> int:
+    def _launches(self, kernel_name: str) -> int:
         counter = self.library[f"{kernel_name}Launches"]
         counter.restype = ctypes.c_int64
         return int(counter())

@@ -102,7 +102,10 @@ def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | str:
     dtypes = {id(dtype): dtype for dtype in [t.dtype for t in tensors if t is not None]}
     if ms.float64 in dtypes.values():
         return "the kernels compute in float32, and an argument is float64"
-    return backend.refusal(kernel, tensors) or backend
+    refusal = backend.refusal(kernel, tensors)
+    if refusal is None and backend.first_use:
+        refusal = backend.first_use.fault(kernel, tensors)
+    return refusal or backend
 
 
 def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:

@@ -6,10 +6,10 @@ from typing import Callable
 
 import mindspore as ms
 
-from mindspore_fused._runtime import cpu
+from mindspore_fused._runtime import cpu, cuda
 from mindspore_fused._runtime.kernel import Backend, Unavailable
 
-LOADERS: dict[str, Callable[[], Backend]] = {"CPU": cpu.load}
+LOADERS: dict[str, Callable[[], Backend]] = {"CPU": cpu.load, "GPU": cuda.load}
 
 loaded: dict[str, Backend | Unavailable] = {}
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
+
+if TYPE_CHECKING:
+    from mindspore_fused._runtime.first_use import FirstUse
 
 Op = Callable[..., Any]
 Bind = Callable[["Kernel"], Op]
@@ -31,6 +34,8 @@ class Kernel:
 class Backend(ABC):
     """The kernels of one device."""
 
+    first_use: FirstUse | None = None  # For kernels that no test has run on their hardware.
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._ops: dict[Kernel, Op] = {}
@@ -47,13 +52,13 @@ class Backend(ABC):
     def bound_names(self) -> set[str]:
         return {kernel.name for kernel in self._ops}
 
-    def distrusted(self) -> list[str]:
-        """The kernels that failed their check on first use."""
-        return []
-
     @abstractmethod
+    def _launches(self, kernel_name: str) -> int: ...
+
     def launches(self, kernel_name: str) -> int:
-        """How often a kernel has run in this process."""
+        """How often a kernel has run in this process, apart from its check on first use."""
+        probes = self.first_use.launches(kernel_name) if self.first_use else 0
+        return self._launches(kernel_name) - probes
 
     def bind_eager(self, kernel: Kernel) -> Op:
         """The same for a call outside any graph."""

@@ -67,6 +67,6 @@ def launches() -> int:
     return sum(map(backend.launches, backend.bound_names())) if backend else 0
 
 
-def distrusted_kernels() -> list[str]:
+def first_use_faults() -> list[str]:
     backend = _backend()
-    return backend.distrusted() if backend else []
+    return backend.first_use.faults() if backend and backend.first_use else []

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mindspore_fused import _reference as reference
+from mindspore_fused._probes import TOLERANCE, exact_in_16_bits, relative_error
 
 Shape = tuple[int, ...]
 
 LIST_OPS = ("ema_update", "lars_update", "clip_by_global_norm")
 OPS = (*LIST_OPS, "layer_norm", "residual_layer_norm", "gelu", "bias_gelu", "attention")
 DTYPES = ("float32", "float16", "bfloat16")
-TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}  # Of the largest value.
 
 # The settings of the updates. Each step is large enough for a check to see.
 DECAY, RATE, MOMENTUM, WEIGHT_DECAY, COEFFICIENT = 0.75, 0.5, 0.5, 0.1, 0.25
@@ -69,8 +69,7 @@ class Workload:
 
         def normal(shape: Shape) -> np.ndarray:
             values = rng.standard_normal(shape, np.float32)
-            # Multiples of 1/32 below 8 are exact in both 16-bit types.
-            return values if self.dtype == "float32" else np.round(values * 32) / np.float32(32)
+            return values if self.dtype == "float32" else exact_in_16_bits(values)
 
         if self.op in LIST_OPS:
             lists = {"ema_update": 2, "lars_update": 3}.get(self.op, 1)
@@ -114,9 +113,7 @@ class Workload:
         """How the results differ from the right ones, if they do."""
         if [g.shape for g in got] != [e.shape for e in expected]:
             return "wrong shapes"
-        error = np.max(
-            [np.abs(g - e).max() / (np.abs(e).max() + 1e-9) for g, e in zip(got, expected)]
-        )
+        error = np.max(list(map(relative_error, got, expected)))
         return None if error <= TOLERANCE[self.dtype] else f"off by {error:.1e}"
 
 

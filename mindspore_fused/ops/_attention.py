@@ -25,7 +25,7 @@ from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar
 
 # Which of the first three axes holds the batch, the heads and the sequence.
 _AXES = {"BHSD": (0, 1, 2), "BSHD": (0, 2, 1), "SBHD": (1, 2, 0)}
-_NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # As in csrc/core/attention.h.
+_NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # As in csrc/core/options.h.
 _CAUSAL = {
     False: _NOT_CAUSAL,
     True: _TOP_LEFT,

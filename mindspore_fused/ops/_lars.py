@@ -21,7 +21,7 @@ from mindspore_fused.ops._precision import (
     setting,
 )
 
-_NESTEROV, _USE_CLIP, _SKIP_ZERO_NORM, _DECAY_IN_NORM = 1, 2, 4, 8  # As in csrc/core/lars_rule.h.
+_NESTEROV, _USE_CLIP, _SKIP_ZERO_NORM, _DECAY_IN_NORM = 1, 2, 4, 8  # As in csrc/core/options.h.
 
 
 def lars_update(

@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import mindspore as ms
@@ -6,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mindspore_fused as msf
 from mindspore_fused import _reference as reference
 from mindspore_fused import ops
+from tests.backends import OLD_CUDA
 from tests.numeric import (
     ARITHMETIC,
     FLOATS,
@@ -67,6 +70,21 @@ cases = st.builds(
 )
 
 
+@contextmanager
+def attending(backend, query, bias, *kernels, layout="BHSD"):
+    """Proves that the kernels ran, or where the backend promises none, that `explain` says so."""
+    if backend.has_attention(query.dtype, query.shape[-1], bias is not None):
+        with backend.running(*[name + layout for name in kernels]):
+            yield
+        return
+    with backend.selected(), msf.use_backend("auto"):
+        one = tensor(np.zeros((1, 1, 1, query.shape[-1])), query.dtype)
+        explanation = msf.explain(ops.attention, one, one, one, bias=None if bias is None else tensor([0]))
+        assert explanation.backend == "fallback"
+        assert "attention needs" in explanation.reason
+        yield
+
+
 def check(backend, case, rng=None):
     rng = rng or np.random.default_rng(0)
     q, dout = (case.operand(rng, case.key_heads * case.group, case.queries) for _ in range(2))
@@ -83,7 +101,7 @@ def check(backend, case, rng=None):
     # Backward starts from the rounded output, and matrix units take rounded weights.
     arithmetic = 2 * ARITHMETIC + 2 * ROUNDING[case.dtype]
     kernels = ["Attention", "AttentionGrad"] + ["AttentionBiasGrad"] * (bias is not None)
-    with backend.running(*[name + case.layout for name in kernels]):
+    with attending(backend, q, bias, *kernels, layout=case.layout):
         out = attention(q, k, v, bias)
         assert out.dtype == case.dtype
         assert_close(out, want, None, arithmetic)
@@ -121,52 +139,66 @@ def test_every_broadcast(backend, axes, dtype):
     check(backend, Case(67, 99, 8, 2, 1, 2, dtype, mask=kept[::-1], bias=kept))
 
 
-VALUES = [[[[1, 2], [3, 4]]]]
+VALUES = [[1, 2], [3, 4]]
+# The second reaches matrix units, which take 16-bit heads of usual sizes.
+KINDS = [(ms.float32, 2), (ms.float16, 64)]
 
 
-def zeros(length):
-    return tensor(np.zeros((1, 1, length, 2)))
+@pytest.fixture(params=KINDS, ids=["float32", "float16"])
+def head(request):
+    """Makes one head from a count of zero rows, or from rows of two values, repeated to its size."""
+    dtype, size = request.param
+
+    def head(rows):
+        rows = np.zeros((rows, 2)) if isinstance(rows, int) else np.asarray(rows)
+        return tensor(np.tile(rows, size // 2).reshape(1, 1, len(rows), size), dtype)
+
+    return head
 
 
 @pytest.mark.parametrize("by", ["mask", "bias"])
-def test_row_with_no_key(backend, by):
+def test_row_with_no_key(backend, head, by):
     blocked = np.array([[True, True], [False, False]])
-    given = tensor(blocked, ms.bool_) if by == "mask" else tensor(np.where(blocked, -np.inf, 0))
-    inputs = [zeros(2), zeros(2), tensor(VALUES)]
+    mask = tensor(blocked, ms.bool_) if by == "mask" else None
+    bias = tensor(np.where(blocked, -np.inf, 0)) if by == "bias" else None
+    inputs = [head(2), head(2), head(VALUES)]
 
     def attention(q, k, v):
-        return ops.attention(q, k, v, **{by: given})
+        return ops.attention(q, k, v, mask, bias)
 
-    with backend.running("AttentionBHSD", "AttentionGradBHSD"):
-        assert_close(attention(*inputs), [[[[0, 0], [2, 3]]]])
-        dq, dk, dv = exact(gradients(attention, inputs, tensor(np.ones((1, 1, 2, 2)))))
+    with attending(backend, head(2), bias, "Attention", "AttentionGrad"):
+        assert_close(attention(*inputs), exact(head([[0, 0], [2, 3]])))
+        dq, dk, dv = exact(gradients(attention, inputs, head(np.ones((2, 2)))))
     assert not dq.any()
     assert not dk.any()
     assert (dv == 0.5).all()
 
 
-def test_padding_mask_beside_a_float_mask(backend):
+def test_padding_mask_beside_a_float_mask(backend, head):
     mask, bias = tensor([False, True], ms.bool_), tensor(np.zeros((1, 2)))
-    with backend.running("AttentionBHSD"):
-        out = ops.attention(zeros(1), zeros(2), tensor([[np.eye(2)]]), mask, bias)
-        assert_close(out, [[[[1, 0]]]])
+    with attending(backend, head(1), bias, "Attention"):
+        out = ops.attention(head(1), head(2), head(np.eye(2)), mask, bias)
+        assert_close(out, exact(head([[1, 0]])))
 
 
 @pytest.mark.parametrize(("causal", "want"), [("top_left", [1, 2]), ("bottom_right", [2, 3])])
-def test_causal_corners(backend, causal, want):
-    with backend.running("AttentionBHSD"):
-        assert_close(ops.attention(zeros(1), zeros(2), tensor(VALUES), causal=causal), [[[want]]])
+def test_causal_corners(backend, head, causal, want):
+    with attending(backend, head(1), None, "Attention"):
+        out = ops.attention(head(1), head(2), head(VALUES), causal=causal)
+        assert_close(out, exact(head([want])))
 
 
 @pytest.mark.parametrize("low", [-1e9, np.finfo(np.float32).min])
-def test_row_under_a_huge_finite_bias(backend, low):
-    def attention(v):
-        return ops.attention(zeros(1), zeros(2), v, bias=tensor([low, low]))
+def test_row_under_a_huge_finite_bias(backend, head, low):
+    bias = tensor([low, low])
 
-    with backend.running("AttentionBHSD", "AttentionGradBHSD"):
-        assert_close(attention(tensor(VALUES)), [[[[2, 3]]]])
-        (dv,) = gradients(attention, [tensor(VALUES)], tensor(np.ones((1, 1, 1, 2))))
-        assert_close(dv, np.full((1, 1, 2, 2), 0.5))
+    def attention(v):
+        return ops.attention(head(1), head(2), v, bias=bias)
+
+    with attending(backend, head(1), bias, "Attention", "AttentionGrad"):
+        assert_close(attention(head(VALUES)), exact(head([[2, 3]])))
+        (dv,) = gradients(attention, [head(VALUES)], head([[1, 1]]))
+        assert_close(dv, np.full(dv.shape, 0.5))
 
 
 def test_one_key_leaves_later_gradients_right(backend):
@@ -177,7 +209,7 @@ def test_one_key_leaves_later_gradients_right(backend):
 def test_65536_heads(backend):
     rng = np.random.default_rng(0)
     q, k, v = (normal(rng, (256, 256, 2, 2)) for _ in range(3))
-    with backend.running("AttentionBHSD"):
+    with attending(backend, q, None, "Attention"):
         assert_close(ops.attention(q, k, v), reference.attention(*exact([q, k, v]))[0])
 
 
@@ -187,18 +219,24 @@ def test_nan_stays_in_its_row_or_head(backend, dtype):
     q[0, 0, 5, 0] = k[0, 1, 3, 0] = np.nan
     poisoned = np.zeros(q.shape, bool)
     poisoned[0, 0, 5] = poisoned[0, 1] = True
-    with backend.running("AttentionBHSD"):
+    with attending(backend, tensor(q, dtype), None, "Attention"):
         out = exact(ops.attention(*(tensor(t, dtype) for t in (q, k, v))))
     np.testing.assert_array_equal(np.isnan(out), poisoned)
 
 
-def test_no_keys(backend):
-    with backend.running("AttentionBHSD"):
-        assert_close(ops.attention(zeros(3) + 1, zeros(0), zeros(0)), np.zeros((1, 1, 3, 2)))
+def test_no_keys(backend, head):
+    with attending(backend, head(3), None, "Attention"):
+        assert_close(ops.attention(head(np.ones((3, 2))), head(0), head(0)), exact(head(3)))
 
 
-def test_no_queries(backend):
-    inputs = [zeros(0), zeros(2), tensor(VALUES)]
-    with backend.running("AttentionGradBHSD"):
-        assert ops.attention(*inputs).shape == (1, 1, 0, 2)
-        assert not np.any(exact(gradients(ops.attention, inputs, zeros(0))[1:]))
+def test_no_queries(backend, head):
+    inputs = [head(0), head(2), head(VALUES)]
+    with attending(backend, head(0), None, "AttentionGrad"):
+        assert ops.attention(*inputs).shape == head(0).shape
+        assert not np.any(exact(gradients(ops.attention, inputs, head(0))[1:]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("head_size", [32, 64, 128])
+def test_card_without_tensor_cores(head_size, dtype):
+    check(OLD_CUDA, Case(head_size=head_size, dtype=dtype, mask=[True], bias=[True, True]))

@@ -1,0 +1,11 @@
+// The integers that select an op's variant. Mirrored in mindspore_fused/ops.
+#pragma once
+
+#include <cstdint>
+
+namespace msf {
+
+enum LarsFlag : int64_t { kNesterov = 1, kUseClip = 2, kSkipZeroNorm = 4, kDecayInNorm = 8 };
+enum Causal : int64_t { kNotCausal, kTopLeft, kBottomRight };
+
+}  // namespace msf

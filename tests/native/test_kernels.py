@@ -1,0 +1,30 @@
+"""Every kernel between guard pages, under the sanitizers and other compilers."""
+
+import subprocess
+
+import pytest
+
+from mindspore_fused._probes import EDGES, TOLERANCE, Probe
+from mindspore_fused._runtime import cpu
+from tests.builds import built
+from tests.native.driver import Driver
+
+pytestmark = pytest.mark.toolchain
+
+CPUS = cpu.instruction_sets()
+BUILDS = [
+    *[(library, "asan") for library in (*CPUS, "cuda_emulated")],
+    (CPUS[0], "tsan"),
+    ("cuda_emulated", "tsan"),
+]
+
+
+@pytest.mark.parametrize(("library", "variant"), BUILDS)
+def test_edges(library, variant):
+    threads = ["3"] * (library in CPUS)
+    command = [built("driver", variant), built(f"msf_{library}", variant), *threads]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        for dtype in TOLERANCE:
+            for op, *args in EDGES:
+                getattr(Probe(Driver(process), dtype), op)(*args)
+    assert process.returncode == 0

@@ -1,0 +1,68 @@
+"""An accelerator's kernels are compared with NumPy before they get a user's data."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+
+import mindspore_fused as msf
+from mindspore_fused import _reference as reference
+from mindspore_fused._runtime import cuda, machine
+from tests.backends import EmulatedCuda
+from tests.numeric import assert_close, exact, normal, parameter, tensor
+
+
+@pytest.fixture
+def sound():
+    """A backend that has checked nothing yet."""
+    return EmulatedCuda(80)
+
+
+@pytest.fixture
+def broken(sound):
+    """Its kernels are wrong: they run only their last block."""
+    with sound.selected(), sound.ends_only(), msf.use_backend("auto"):
+        yield sound.backend
+
+
+def test_wrong_kernel_warns_once_and_falls_back(broken, compiled):
+    def normalize(x):
+        return msf.ops.layer_norm(x, 8)
+
+    x = normal(np.random.default_rng(0), (3, 8))
+    with pytest.warns(RuntimeWarning, match="failed its check on first use: LayerNorm") as caught:
+        results = [compiled(normalize)(x), normalize(x)]
+    assert sum(warning.category is RuntimeWarning for warning in caught) == 1
+    for y in results:
+        assert_close(y, reference.layer_norm(exact(x))[0])
+    assert "first use" in msf.explain(msf.ops.layer_norm, x, 8).reason
+    assert len(machine.first_use_faults()) == 1
+
+
+def test_wrong_kernel_never_touches_a_weight(broken):
+    shadows, params = [parameter([0]), parameter([0])], [tensor([2]), tensor([4])]
+    with (
+        pytest.warns(RuntimeWarning),
+        pytest.raises(RuntimeError, match="first use"),
+        msf.use_backend("native"),
+    ):
+        msf.ops.ema_update(shadows, params, 0.5)
+    msf.ops.ema_update(shadows, params, 0.5)
+    assert exact(shadows) == [1, 2]
+
+
+def test_first_use_under_autograd_and_amp(sound, mode):
+    class Activation(ms.nn.Cell):
+        def construct(self, x):
+            return msf.ops.gelu(x)
+
+    x = tensor([1, -1])
+    with sound.running("Gelu", "GeluGrad"):
+        value, slope = ms.value_and_grad(Activation().to_float(ms.float16))(x)
+        want, backward = reference.gelu(exact(x))
+        np.testing.assert_allclose(exact([value, slope]), [want, backward(1)[0]], atol=1e-3)
+
+
+def test_unbuilt_cuda_names_the_cure(monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda, "PACKAGE", tmp_path)
+    with pytest.raises(cuda.Unavailable, match="MINDSPORE_FUSED_CUDA=1"):
+        cuda.load()
