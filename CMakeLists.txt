@@ -4,6 +4,7 @@ project(mindspore_fused LANGUAGES CXX)
 option(MSF_WERROR "Treat compiler warnings as errors" OFF)
 option(MSF_PYTHON "Build the Python module" ON)
 option(MSF_TESTS "Add the emulators and native test programs" OFF)
+option(MSF_ASCEND "Build the Ascend kernels, with CANN" OFF)
 set(MSF_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where they could run")
 
 set(CMAKE_CXX_STANDARD 17)
@@ -53,6 +54,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 include(cmake/cuda.cmake)
+include(cmake/ascend.cmake)
 
 if(MSF_TESTS)
   add_subdirectory(tests)

@@ -44,6 +44,7 @@ class CMakeBuild(build_ext):
             f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}",
             f"-DMSF_WERROR={os.environ.get('MSF_WERROR', 'OFF')}",
             f"-DMSF_CUDA={switch('MINDSPORE_FUSED_CUDA', 'AUTO')}",
+            f"-DMSF_ASCEND={switch('MINDSPORE_FUSED_ASCEND', 'OFF')}",
         ]
         for arguments in (
             ["-S", ROOT, "-B", tree, "-G", "Ninja", *options],

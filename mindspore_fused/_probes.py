@@ -26,7 +26,11 @@ class Device(Protocol):
     def put(self, values: np.ndarray, dtype: str) -> Any: ...
     def get(self, tensor: Any) -> np.ndarray: ...
     def run(
-        self, kernel: str, inputs: Sequence[Any], outputs: Sequence[Output], writes: Sequence[Any] = ()
+        self,
+        kernel: str,
+        inputs: Sequence[Any],
+        outputs: Sequence[Output],
+        writes: Sequence[Any] = (),
     ) -> Sequence[Any]:
         """An input is a tensor, a number or None. `writes` are those that are updated in place."""
 

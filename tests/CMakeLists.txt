@@ -5,3 +5,4 @@ add_executable(driver native/driver.cpp)
 target_link_libraries(driver PRIVATE ${CMAKE_DL_LIBS})
 
 add_subdirectory(emulators/cuda)
+add_subdirectory(emulators/ascend)

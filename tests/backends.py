@@ -1,13 +1,21 @@
 """The backends that the op suite runs on. A new one is one more line in BACKENDS."""
 
 import ctypes
+import sys
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
+from types import SimpleNamespace
 from unittest import mock
 
+import mindspore as ms
+from mindspore.nn.cell import _pynative_executor
+
 import mindspore_fused as msf
-from mindspore_fused._runtime import cpu, cuda, devices
+from mindspore_fused._runtime import ascend, ascend_glue, cpu, cuda, devices
 from tests.builds import built
+from tests.processes import ROOT
+
+_VERSIONS = f"{ms.__version__}-{sys.implementation.cache_tag}"
 
 
 class Target:
@@ -49,14 +57,15 @@ class Target:
         return True
 
 
-class EmulatedCuda(Target):
-    def __init__(self, architecture):
-        name = f"cuda-sm{architecture}"
-        super().__init__(name, lambda: cuda.CudaBackend(name, built("msf_cuda_emulated")))
-        self._architecture = architecture
+class Emulated(Target):
+    """`chip` is a CUDA architecture, or a count of cube cores."""
+
+    def __init__(self, name, chip):
+        super().__init__(name, self._make_backend)
+        self._chip = chip
 
     def _emulate(self, blocks=2**62):
-        self.backend.library.Emulate(self._architecture, ctypes.c_int64(blocks))
+        self.backend.library.Emulate(self._chip, ctypes.c_int64(blocks))
 
     def selected(self):
         self._emulate()
@@ -68,18 +77,43 @@ class EmulatedCuda(Target):
         yield
         self._emulate()
 
+
+class EmulatedCuda(Emulated):
+    def _make_backend(self):
+        return cuda.CudaBackend(self.name, built("msf_cuda_emulated"))
+
     def has_attention(self, dtype, head_size, has_bias=False):
         return head_size <= 128
+
+
+class EmulatedAscend(Emulated):
+    def _make_backend(self):
+        glue = ascend_glue.load(ROOT / "csrc", ROOT / "build" / f"glue-{_VERSIONS}", "CPU")
+        module = glue.so_module
+
+        # On Ascend every op waits its turn in the launch queue. CPU ops go round it.
+        def launch(*args):
+            module.launch(*args)
+            _pynative_executor.sync()
+
+        in_order = SimpleNamespace(**{**vars(module), "launch": launch})
+        glue = SimpleNamespace(**vars(glue.func_module), so_module=in_order)
+        return ascend.AscendBackend(self.name, built("msf_ascend_emulated"), glue)
+
+    def has_attention(self, dtype, head_size, has_bias=False):
+        return dtype != ms.float32 and head_size in (64, 128) and not has_bias
 
 
 FALLBACK = Target("fallback")
 CPUS = [Target(isa, partial(cpu.CpuBackend, isa)) for isa in cpu.instruction_sets()]
 BEST_CPU = CPUS[0]
-CUDA, OLD_CUDA = EmulatedCuda(80), EmulatedCuda(75)
+CUDA, OLD_CUDA = EmulatedCuda("cuda-sm80", 80), EmulatedCuda("cuda-sm75", 75)
+ASCEND = EmulatedAscend("ascend-b1", 24)
 
 BACKENDS = [
     FALLBACK,
     *CPUS,
     CUDA,
+    ASCEND,
 ]
-HUGE_BACKENDS = [BEST_CPU, CUDA]
+HUGE_BACKENDS = [BEST_CPU, CUDA, ASCEND]

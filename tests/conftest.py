@@ -2,7 +2,7 @@ import hypothesis
 import mindspore as ms
 import pytest
 
-from tests.backends import BACKENDS, BEST_CPU, CPUS, FALLBACK
+from tests.backends import ASCEND, BACKENDS, BEST_CPU, CPUS, FALLBACK
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -32,6 +32,12 @@ def cpu_backend(request):
 @_fixture_over([FALLBACK, BEST_CPU])
 def route(request):
     """Kernel or fallback, for what lies above the kernels and is the same for every backend."""
+    return request.param
+
+
+@_fixture_over([FALLBACK, BEST_CPU, ASCEND])
+def binding(request):
+    """Each way in which an op reaches MindSpore: pure ops, `ops.Custom`, and the Ascend glue."""
     return request.param
 
 

@@ -4,33 +4,31 @@ import ctypes
 import math
 import mmap
 import os
-from dataclasses import dataclass
 
 import numpy as np
 
-from mindspore_fused import _host
+_SCALARS = {int: np.int64, float: np.float32}
+_EXCHANGE = np.zeros(2**23, np.uint8)
+_CONTEXT = (ctypes.c_void_p * 2)(None, _EXCHANGE.ctypes.data)  # Ascend's. Others ignore it here.
 
 
-@dataclass
-class _Tensor:
-    array: np.ndarray
-
-    shape = property(lambda self: self.array.shape)
-    dtype = property(lambda self: self.array.dtype)
-
-    def data_ptr(self):
-        return self.array.ctypes.data
-
-    def is_contiguous(self):
-        return self.array.flags.c_contiguous
+def _array(item_type, items):
+    return (item_type * len(items))(*items)
 
 
 def launch(library, kernel, *args):
     """Returns the status. Arguments are arrays, numbers and None: inputs, then outputs."""
-    entry = ctypes.cast(library[kernel], ctypes.c_void_p).value
-    names = {arg.dtype: arg.dtype.name for arg in args if isinstance(arg, np.ndarray)}
-    wrapped = tuple(_Tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
-    return _host.launch(entry, wrapped, names)
+    arrays = [np.array(x, _SCALARS[type(x)]) if type(x) in _SCALARS else x for x in args]
+    shapes = [_array(ctypes.c_int64, np.shape(x)) for x in arrays]
+    return library[kernel](
+        len(arrays),
+        _array(ctypes.c_void_p, [None if x is None else x.ctypes.data for x in arrays]),
+        _array(ctypes.c_int, list(map(len, shapes))),
+        _array(ctypes.POINTER(ctypes.c_int64), shapes),
+        _array(ctypes.c_char_p, [b"none" if x is None else x.dtype.name.encode() for x in arrays]),
+        _CONTEXT,
+        None,
+    )
 
 
 _PIECE = 2**22

@@ -64,7 +64,11 @@ def _backward(function: Callable[..., Any], inputs: list[torch.Tensor], dout: to
 
 def matrix_rows(device: TorchDevice, shape: tuple[int, int], dtype: str) -> Iterator[Row]:
     x, dy, w, b = _random(device, dtype, shape, shape, shape[1:], shape[1:])
-    size, like_x, name = x.numel() * x.element_size(), [(shape, dtype)], "{}x{} ".format(*shape) + dtype
+    size, like_x, name = (
+        x.numel() * x.element_size(),
+        [(shape, dtype)],
+        "{}x{} ".format(*shape) + dtype,
+    )
     layer_norm = torch_worker.OPS["layer_norm"]
     ours = device.prepared("LayerNorm", [x, w, b, 1e-5], like_x)
     yield Row(f"LayerNorm {name}", ours, partial(layer_norm, x, w, b), 2 * size)
@@ -128,7 +132,11 @@ def report(device: TorchDevice) -> bool:
     bandwidth = 8 * source.numel() / medians(partial(target.copy_, source))[0]
     card = torch.cuda.get_device_name() if is_gpu else "Emulated: these times mean nothing"
     print(f"{card}. PyTorch {torch.__version__}. A device copy moves {bandwidth / 1e9:.0f} GB/s.")
-    print("| Workload | Ours, ms | PyTorch, ms | Speed over PyTorch | Throughput |\n" + "|---" * 5 + "|")
+    print(
+        "| Workload | Ours, ms | PyTorch, ms | Speed over PyTorch | Throughput |\n"
+        + "|---" * 5
+        + "|"
+    )
     for row in rows(device):
         ours, theirs = medians(row.ours, row.theirs)
         share = f"{row.moved_bytes / ours / bandwidth:.0%} of a copy"

@@ -20,7 +20,9 @@ def _array(item_type: Any, items: Sequence[Any]) -> Any:
 def _shapes(tensors: Sequence[torch.Tensor | None]) -> tuple[Any, Any]:
     shapes = [() if t is None else t.shape for t in tensors]
     dims = [_array(ctypes.c_int64, shape) for shape in shapes]
-    return _array(ctypes.c_int, list(map(len, shapes))), _array(ctypes.POINTER(ctypes.c_int64), dims)
+    return _array(ctypes.c_int, list(map(len, shapes))), _array(
+        ctypes.POINTER(ctypes.c_int64), dims
+    )
 
 
 class TorchDevice:

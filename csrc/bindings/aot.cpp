@@ -136,9 +136,9 @@ int64_t last_numel(const Shapes& shapes) { return last_numel(shapes.back()); }
   MSF_EXPORT auto Name##InferShape(int* ranks, int64_t** shapes, void*) {                          \
     [[maybe_unused]] const InputShapes in{ranks, shapes};                                          \
     return __VA_ARGS__;                                                                            \
-  } \
-  MSF_EXPORT int64_t Name##Workspace(int* ranks, int64_t** shapes) { \
-    return last_numel(Name##InferShape(ranks, shapes, nullptr)); \
+  }                                                                                                \
+  MSF_EXPORT int64_t Name##Workspace(int* ranks, int64_t** shapes) {                               \
+    return last_numel(Name##InferShape(ranks, shapes, nullptr));                                   \
   }
 
 #define MSF_ATTENTION(L)                                                                    \

@@ -32,7 +32,8 @@ struct OnlineSoftmax {
       rescale[half] = exp_below(rescale[half], reference(half));
       sum[half] *= rescale[half];
     });
-    scores.for_each([&](float& s, int half, int) { sum[half] += s = exp_below(s, reference(half)); });
+    scores.for_each(
+        [&](float& s, int half, int) { sum[half] += s = exp_below(s, reference(half)); });
     return rescale;
   }
 };

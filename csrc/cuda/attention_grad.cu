@@ -1,5 +1,5 @@
-// Backward recomputes the weights P from the saved statistics. With dP = dout * v^T and each query's
-// delta = dout . out, the scores' gradient is dS = P * (dP - delta).
+// Backward recomputes the weights P from the saved statistics. With dP = dout * v^T and each
+// query's delta = dout . out, the scores' gradient is dS = P * (dP - delta).
 //
 // One kernel owns queries and another keys. That takes seven products where atomic sums would take
 // five, and in return gives the same bits on every run.
@@ -168,7 +168,8 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   Fragment<kCols> sum;
   for (int b = 0; b < axes.batch.steps() && !axes.key.is_summed; ++b) {
     for (int i = 0; i < axes.head.steps() * axes.query.steps(); ++i) {
-      const Place at{batch + b, head + i / axes.query.steps(), query + i % axes.query.steps() * kRows};
+      const Place at{batch + b, head + i / axes.query.steps(),
+                     query + i % axes.query.steps() * kRows};
       const QueryStats stats(p, p.dout, at.b, at.h, at.first + warp_row());
       tiles.fetch_queries(heads, p.dout, at);
       tiles.fetch_keys(heads, at, 0, key);
@@ -223,7 +224,8 @@ void msf::backend::run(const AttentionBiasGrad& p, void* stream) {
                         axis(p.keys, Math::kGradStep, p.bias.col)};
     const int64_t blocks =
         int64_t{axes.batch.blocks()} * axes.head.blocks() * axes.query.blocks() * axes.key.blocks();
-    launch(bias_grad_kernel<Math>, {blocks, Math::kThreads, sizeof(QueryTiles<Math>)}, stream, p, axes);
+    launch(bias_grad_kernel<Math>, {blocks, Math::kThreads, sizeof(QueryTiles<Math>)}, stream, p,
+           axes);
   });
 }
 

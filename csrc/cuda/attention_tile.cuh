@@ -32,7 +32,8 @@ MSF_DEVICE Place own_place(int heads, int length, bool is_last_first) {
 
 template <class Math>
 Grid grid_over(const Attention& p, int64_t heads, int64_t length, size_t shared_bytes) {
-  return {p.batch * heads * ceil_div<int64_t>(length, kOwnRows<Math>), Math::kThreads, shared_bytes};
+  return {p.batch * heads * ceil_div<int64_t>(length, kOwnRows<Math>), Math::kThreads,
+          shared_bytes};
 }
 
 // The problem as a kernel reads it: scalars loaded once, and positions in 32 bits.
@@ -50,7 +51,9 @@ struct Heads {
   }
 
   // How many keys the queries before `end` can see.
-  MSF_DEVICE int keys_seen(int end) const { return max(min(min(end, queries) + diagonal, keys), 0); }
+  MSF_DEVICE int keys_seen(int end) const {
+    return max(min(min(end, queries) + diagonal, keys), 0);
+  }
 
   // Turns products into scores, with -inf for all that is blocked or past an end.
   template <bool kKeysAreRows, int kCols>

@@ -41,7 +41,8 @@ void msf::backend::run(const ClipByGlobalNorm& p, void* stream) {
   using namespace cuda;
   const Batches batches(p.tensors);
   float *squares = workspace(p.scratch, batches.chunks + 1), *factor = squares + batches.chunks;
-  for (const auto& batch : batches) launch(clip_squares_kernel, batch.grid(), stream, batch, squares);
+  for (const auto& batch : batches)
+    launch(clip_squares_kernel, batch.grid(), stream, batch, squares);
   const Grid one_block{1, kChunkThreads, kBlockSumBytes};
   launch(clip_factor_kernel, one_block, stream, squares, batches.chunks, p.clip_norm, factor);
   for (const auto& batch : batches) launch(clip_scale_kernel, batch.grid(), stream, batch, factor);

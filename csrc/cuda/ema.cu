@@ -32,5 +32,6 @@ __global__ void ema_kernel(const Batch<EmaTensor> batch, const float* given_rate
 
 void msf::backend::run(const EmaUpdate& p, void* stream) {
   using namespace cuda;
-  for (const auto& batch : Batches(p.tensors)) launch(ema_kernel, batch.grid(), stream, batch, p.rate);
+  for (const auto& batch : Batches(p.tensors))
+    launch(ema_kernel, batch.grid(), stream, batch, p.rate);
 }

@@ -92,8 +92,8 @@ void msf::backend::run(const GeluGrad& problem, void* stream) {
   const bool is_aligned = are_aligned(p.x, p.dy, p.bias, p.dx, p.scratch.span);
   with_packing(p.x.dtype, p.cols, is_aligned, [&](auto packing) {
     using P = decltype(packing);
-    launch(gelu_grad_kernel<typename P::Element, P::kWidth>, over_columns(p.cols / P::kWidth, parts),
-           stream, p, partials);
+    launch(gelu_grad_kernel<typename P::Element, P::kWidth>,
+           over_columns(p.cols / P::kWidth, parts), stream, p, partials);
   });
   if (p.bias) add_up_parts(partials, parts, p.cols, p.dbias, stream);
 }

@@ -43,8 +43,8 @@ void launch(void (*kernel)(Params...), const Grid& grid, void* stream,
                                static_cast<int>(grid.shared_bytes)));
   }
   void* addresses[] = {&args...};
-  check(cudaLaunchKernel(kernel, dim3(grid.blocks, grid.blocks_y), dim3(grid.threads), addresses,
-                         grid.shared_bytes, static_cast<cudaStream_t>(stream)));
+  check(cudaLaunchKernel(handle_of(kernel), dim3(grid.blocks, grid.blocks_y), dim3(grid.threads),
+                         addresses, grid.shared_bytes, static_cast<cudaStream_t>(stream)));
 }
 
 template <class T>
@@ -53,7 +53,8 @@ MSF_DEVICE T& shared() {
 }
 
 inline int whole_warps(int64_t threads, int most) {
-  return static_cast<int>(std::clamp<int64_t>(ceil_div<int64_t>(threads, kWarp) * kWarp, kWarp, most));
+  return static_cast<int>(
+      std::clamp<int64_t>(ceil_div<int64_t>(threads, kWarp) * kWarp, kWarp, most));
 }
 
 }  // namespace msf::cuda

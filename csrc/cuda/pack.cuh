@@ -112,7 +112,7 @@ void with_packing(DType dtype, int64_t cols, bool is_aligned, Body body) {
   const auto of = [&](auto element) {
     using T = decltype(element);
     constexpr int kWidth = 16 / sizeof(T);
-    is_aligned && cols % kWidth == 0 ? body(Packing<T, kWidth>{}) : body(Packing<T, 1>{});
+    is_aligned&& cols % kWidth == 0 ? body(Packing<T, kWidth>{}) : body(Packing<T, 1>{});
   };
   dtype == DType::F32 ? of(float{}) : dtype == DType::F16 ? of(__half{}) : of(__nv_bfloat16{});
 }

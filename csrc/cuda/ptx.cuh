@@ -17,6 +17,11 @@
 
 namespace msf::cuda {
 
+template <class Kernel>
+const void* handle_of(Kernel* kernel) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
 __device__ __forceinline__ void* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
   return dynamic_shared;
@@ -43,16 +48,12 @@ template <int kBytes>
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool is_present) {
   [[maybe_unused]] const int bytes = is_present ? kBytes : 0;
   if constexpr (kBytes == 16) {  // Only this size can bypass L1.
-    MSF_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :
-                 : "r"(shared_address(to)), "l"(from), "r"(bytes)
-                 : "memory");
+    MSF_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(shared_address(to)),
+                 "l"(from), "r"(bytes) : "memory");
   } else {
     static_assert(kBytes == 4);
-    MSF_SM80_ASM("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                 :
-                 : "r"(shared_address(to)), "l"(from), "r"(bytes)
-                 : "memory");
+    MSF_SM80_ASM("cp.async.ca.shared.global [%0], [%1], 4, %2;" : : "r"(shared_address(to)),
+                 "l"(from), "r"(bytes) : "memory");
   }
 }
 
@@ -66,23 +67,21 @@ __device__ __forceinline__ void wait_for_copies() {
 template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], const void* row) {
   if constexpr (kTransposed) {
-    MSF_SM80_ASM("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(shared_address(row))
-                 : "memory");
+    MSF_SM80_ASM(
+        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(m[0]),
+        "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory");
   } else {
-    MSF_SM80_ASM("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(shared_address(row))
-                 : "memory");
+    MSF_SM80_ASM("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(m[0]),
+                 "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory");
   }
 }
 
-#define MSF_MMA(type)                                                             \
-  MSF_SM80_ASM("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                   \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define MSF_MMA(type)                                                                           \
+  MSF_SM80_ASM(                                                                                 \
+      "mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                    \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(c[0]),      \
+      "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), \
+      "r"(b1))
 
 // c (16x8, float32) += a (16x16) * b (16x8), each spread over the warp.
 template <class T>

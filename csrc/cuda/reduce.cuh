@@ -34,7 +34,8 @@ MSF_DEVICE Pack<T, N> block_sum(Pack<T, N> x) {
   return x;
 }
 
-// Sums over the rows of a matrix are taken in this many parts, each of which leaves a row of floats.
+// Sums over the rows of a matrix are taken in this many parts, each of which leaves a row of
+// floats.
 int64_t column_sum_parts(int64_t rows, int64_t cols);
 
 void add_up_parts(const float* partials, int64_t parts, int64_t cols, float* sums, void* stream);

@@ -1,4 +1,4 @@
-"""A backend whose kernels are the aot entry points of one shared library."""
+"""Backends whose kernels are the aot entry points of one shared library."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mindspore_fused._runtime.kernel import Backend, Kernel, Op, Unavailable
 PACKAGE = Path(__file__).resolve().parent.parent
 
 
-class AotBackend(Backend):
+class LibraryBackend(Backend):
     def __init__(self, name: str, path: Path) -> None:
         if ":" in str(path):
             raise Unavailable(f"MindSpore cannot load {path}: install to a path without a colon")
@@ -28,6 +28,10 @@ class AotBackend(Backend):
         counter = self.library[f"{kernel_name}Launches"]
         counter.restype = ctypes.c_int64
         return int(counter())
+
+
+class AotBackend(LibraryBackend):
+    """Launches through `ops.Custom`."""
 
     def _make_op(self, kernel: Kernel) -> Op:
         bprop = kernel.gradient(self.bind) if kernel.gradient else None

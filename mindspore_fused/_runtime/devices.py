@@ -6,10 +6,14 @@ from typing import Callable
 
 import mindspore as ms
 
-from mindspore_fused._runtime import cpu, cuda
+from mindspore_fused._runtime import ascend, cpu, cuda
 from mindspore_fused._runtime.kernel import Backend, Unavailable
 
-LOADERS: dict[str, Callable[[], Backend]] = {"CPU": cpu.load, "GPU": cuda.load}
+LOADERS: dict[str, Callable[[], Backend]] = {
+    "CPU": cpu.load,
+    "GPU": cuda.load,
+    "Ascend": ascend.load,
+}
 
 loaded: dict[str, Backend | Unavailable] = {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from mindspore_fused._probes import LENGTHS, Mismatch, Output, Probe
 from mindspore_fused._runtime.kernel import Backend, Kernel
-from mindspore_fused._runtime.staging import without_amp
+from mindspore_fused._runtime.staging import compiling, without_amp
 
 _PROBES = {
     "EmaUpdate": "ema",
@@ -23,6 +24,7 @@ _PROBES = {
     "ResidualLayerNorm": "layer_norm",
     "Gelu": "gelu",
 }
+_names = map("probe{}".format, itertools.count())
 _FLOATS = {ms.float32: "float32", ms.float16: "float16", ms.bfloat16: "bfloat16"}
 
 
@@ -32,17 +34,23 @@ class _ThroughMindSpore:
         self.launches: Counter[str] = Counter()
 
     def put(self, values: np.ndarray, dtype: str) -> ms.Parameter:
-        return ms.Parameter(ms.Tensor(values, _dtype(dtype)), "probe", requires_grad=False)
+        return ms.Parameter(ms.Tensor(values, _dtype(dtype)), next(_names), requires_grad=False)
 
     def get(self, tensor: ms.Tensor) -> np.ndarray:
         return np.asarray(tensor.asnumpy(), np.float64)
 
     def run(
-        self, kernel: str, inputs: Sequence[Any], outputs: Sequence[Output], writes: Sequence[Any] = ()
+        self,
+        kernel: str,
+        inputs: Sequence[Any],
+        outputs: Sequence[Output],
+        writes: Sequence[Any] = (),
     ) -> Sequence[Any]:
         dtypes, is_multi = tuple(_dtype(dtype) for _, dtype in outputs), len(outputs) > 1
         written = tuple(any(x is target for target in writes) for x in inputs) if writes else ()
-        described = Kernel(kernel, lambda *_: dtypes if is_multi else dtypes[0], is_multi, None, written)
+        described = Kernel(
+            kernel, lambda *_: dtypes if is_multi else dtypes[0], is_multi, None, written
+        )
         results = without_amp(self._backend.bind(described), *inputs)
         self.launches[kernel] += 1
         return results if is_multi else [results]
@@ -71,7 +79,12 @@ class FirstUse:
             probe: tuple[Any, ...] = (_PROBES[kernel.name],)
         else:
             query, *_, bias = tensors
-            probe = ("attention", query.shape[-1], kernel.name[-4:], None if bias is None else LENGTHS)
+            probe = (
+                "attention",
+                query.shape[-1],
+                kernel.name[-4:],
+                None if bias is None else LENGTHS,
+            )
         dtypes = {id(t.dtype): t.dtype for t in tensors if t is not None}.values()
         names = sorted({_FLOATS[dtype] for dtype in dtypes if dtype in _FLOATS}) or ["float32"]
         return next(filter(None, (self._verdict(name, *probe) for name in names)), None)
@@ -80,7 +93,8 @@ class FirstUse:
         key = (dtype, method, *args)
         if key not in self._faults:
             try:
-                getattr(Probe(self._device, dtype), method)(*args)
+                with compiling(False):
+                    getattr(Probe(self._device, dtype), method)(*args)
                 self._faults[key] = None
             except (Mismatch, RuntimeError) as error:
                 self._faults[key] = f"{self._name} failed its check on first use: {error}"

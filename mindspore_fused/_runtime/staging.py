@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar, cast
 
@@ -37,6 +39,16 @@ class _Compiler(threading.local):
 _compiler = _Compiler()
 
 
+@contextmanager
+def compiling(is_running: bool) -> Iterator[None]:
+    """With False, staged code can make eager calls while a graph is compiled."""
+    was_running, _compiler.is_running = _compiler.is_running, is_running
+    try:
+        yield
+    finally:
+        _compiler.is_running = was_running
+
+
 def _describe(shape: Any, dtype: Any, value: Any) -> Any:
     if isinstance(dtype, (tuple, list)):
         values = [None] * len(dtype) if value is None else value
@@ -58,11 +70,8 @@ class _Staged(ops.PrimitiveWithInfer):
 
     def __infer__(self, *abstracts: dict[str, Any]) -> dict[str, Any]:
         args = [_describe(a["shape"], a["dtype"], a["value"]) for a in abstracts]
-        was_running, _compiler.is_running = _compiler.is_running, True
-        try:
+        with compiling(True):
             return {"dtype": None, "shape": None, "value": self.function(*args)}
-        finally:
-            _compiler.is_running = was_running
 
 
 def staged(function: Function) -> Function:

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "ascend/context.h"
 #include "bindings/aot.h"
 
 namespace {
@@ -77,11 +78,15 @@ void serve(void* library) {
     memory.emplace_back(read_bytes(), request == kRunGuardingEnds);
     params.push_back(names.back() == "none" ? nullptr : memory.back().data());
   }
+  // The other backends ignore their stream when they run here.
+  static std::vector<char> exchange(msf::ascend::Context::kExchangeSize, '\xff');
+  msf::ascend::Context context{nullptr, exchange.data()};
   const int64_t result =
       request == kWorkspace
           ? reinterpret_cast<int64_t (*)(int*, int64_t**)>(function)(ranks.data(), shapes.data())
           : reinterpret_cast<msf::AotEntry*>(function)(params.size(), params.data(), ranks.data(),
-                                                       shapes.data(), dtypes.data(), nullptr, nullptr);
+                                                       shapes.data(), dtypes.data(), &context,
+                                                       nullptr);
   std::fwrite(&result, sizeof result, 1, stdout);
   for (const Guarded& tensor : memory) std::fwrite(tensor.data(), 1, tensor.size(), stdout);
   std::fflush(stdout);
@@ -92,6 +97,7 @@ void serve(void* library) {
 int main(int argc, char** argv) {
   void* library = dlopen(argv[1], RTLD_NOW);
   if (!library) return std::fprintf(stderr, "%s\n", dlerror()), 1;
-  if (argc > 2) reinterpret_cast<void (*)(int)>(dlsym(library, "SetThreadCount"))(std::atoi(argv[2]));
+  if (argc > 2)
+    reinterpret_cast<void (*)(int)>(dlsym(library, "SetThreadCount"))(std::atoi(argv[2]));
   for (;;) serve(library);
 }

@@ -2,10 +2,12 @@
 
 import subprocess
 
+import mindspore as ms
 import pytest
 
 from mindspore_fused._probes import EDGES, TOLERANCE, Probe
 from mindspore_fused._runtime import cpu
+from tests.backends import ASCEND
 from tests.builds import built
 from tests.native.driver import Driver
 
@@ -13,10 +15,17 @@ pytestmark = pytest.mark.toolchain
 
 CPUS = cpu.instruction_sets()
 BUILDS = [
-    *[(library, "asan") for library in (*CPUS, "cuda_emulated")],
+    *[(library, "asan") for library in (*CPUS, "cuda_emulated", "ascend_emulated")],
     (CPUS[0], "tsan"),
     ("cuda_emulated", "tsan"),
 ]
+
+
+def is_promised(library, dtype, op, *args):
+    if (library, op) != ("ascend_emulated", "attention"):
+        return True
+    head_size, _, bias, *_ = args
+    return ASCEND.has_attention(getattr(ms, dtype), head_size, bias is not None)
 
 
 @pytest.mark.parametrize(("library", "variant"), BUILDS)
@@ -26,5 +35,6 @@ def test_edges(library, variant):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         for dtype in TOLERANCE:
             for op, *args in EDGES:
-                getattr(Probe(Driver(process), dtype), op)(*args)
+                if is_promised(library, dtype, op, *args):
+                    getattr(Probe(Driver(process), dtype), op)(*args)
     assert process.returncode == 0

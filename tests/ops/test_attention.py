@@ -79,7 +79,9 @@ def attending(backend, query, bias, *kernels, layout="BHSD"):
         return
     with backend.selected(), msf.use_backend("auto"):
         one = tensor(np.zeros((1, 1, 1, query.shape[-1])), query.dtype)
-        explanation = msf.explain(ops.attention, one, one, one, bias=None if bias is None else tensor([0]))
+        explanation = msf.explain(
+            ops.attention, one, one, one, bias=None if bias is None else tensor([0])
+        )
         assert explanation.backend == "fallback"
         assert "attention needs" in explanation.reason
         yield

@@ -96,6 +96,8 @@ def test_reads_a_view(backend):
     with backend.running("EmaUpdate"):
         ops.ema_update([shadow], [tensor(base).T], 0.5)
         assert_close(shadow, base.T / 2)
+        ops.ema_update([shadow], [tensor(np.arange(10).reshape(5, 2))[2:]], 0.0)
+        assert_close(shadow, [[4, 5], [6, 7], [8, 9]])
 
 
 def test_follows_a_parameter_that_moved(backend):

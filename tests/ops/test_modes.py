@@ -1,9 +1,12 @@
 """Every op in PyNative, `ms.jit` and GRAPH_MODE, with static and dynamic shapes."""
 
+from contextlib import contextmanager
+
 import mindspore as ms
 import numpy as np
 import pytest
 
+import mindspore_fused as msf
 from mindspore_fused import _reference as reference
 from mindspore_fused import ops
 from tests.numeric import (
@@ -29,6 +32,16 @@ BLOCK_KERNELS = (
     "AttentionGradBSHD",
     "AttentionBiasGradBSHD",
 )
+
+
+@contextmanager
+def running_block(backend):
+    if backend.has_attention(ms.float32, 64, has_bias=True):
+        with backend.running(*BLOCK_KERNELS):
+            yield
+    else:
+        with backend.running(*BLOCK_KERNELS[:-3]), msf.use_backend("auto"):
+            yield
 
 
 def block(x, weight, bias, score_bias, dy):
@@ -80,14 +93,41 @@ def fresh(function):
 
 
 def test_block(backend, compiled):
-    with backend.running(*BLOCK_KERNELS):
+    with running_block(backend):
         check_block(compiled(fresh(block_and_gradients)), 2, 5)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
-def test_block_in_16_bits(route, compiled, dtype):
-    with route.running(*BLOCK_KERNELS):
+def test_block_in_16_bits(binding, compiled, dtype):
+    with running_block(binding):
         check_block(compiled(fresh(block_and_gradients)), 2, 5, dtype)
+
+
+def test_attention_on_matrix_units(backend, compiled):
+    def attention(q, k, v, mask):
+        return ops.attention(q, k, v, mask, scale=0.2)
+
+    def query_gradient(q, k, v, mask):
+        return ms.grad(attention)(q, k, v, mask)
+
+    rng = np.random.default_rng(0)
+    qkv, blocked = [normal(rng, (1, 2, 9, 64), ms.float16) for _ in range(3)], np.arange(9) > 6
+    out, backward = reference.attention(*exact(qkv), blocked, scale=0.2)
+    with backend.running("AttentionBHSD", "AttentionGradBHSD"):
+        dq = compiled(query_gradient)(*qkv, tensor(blocked, ms.bool_))
+        assert_close(dq, backward(np.ones_like(out))[0], arithmetic=2 * ROUNDING[ms.float16])
+
+
+def test_per_tensor_settings_of_a_long_list(binding, compiled):
+    weights, velocities = (tuple(parameter([0]) for _ in range(40)) for _ in range(2))
+
+    def step(g, rates):
+        ops.lars_update(weights, (g,) * 40, velocities, rates, adapt=False)
+        return g
+
+    with binding.running("LarsUpdate"):
+        compiled(step)(tensor([1]), tensor(np.arange(40))).asnumpy()
+        assert np.ravel(exact(weights)).tolist() == list(range(0, -40, -1))
 
 
 def dynamic(*shape):
@@ -95,33 +135,33 @@ def dynamic(*shape):
 
 
 @pytest.mark.parametrize("width", [64, None])
-def test_dynamic_shapes(route, mode, width):
+def test_dynamic_shapes(binding, mode, width):
     class Block(ms.nn.Cell):
         def construct(self, x, weight, bias, score_bias, dy):
             return block_and_gradients(x, weight, bias, score_bias, dy)
 
     cell, x, vector = Block(), dynamic(None, None, 2, width), tensor(np.zeros(64))
-    with route.running(*BLOCK_KERNELS):
+    with running_block(binding):
         cell.set_inputs(x, vector, vector, dynamic(None, None), x)
         for batch, length in [(2, 5), (3, 70), (1, 2)]:
             check_block(cell, batch, length)
     assert len(cell.compile_cache) == (mode == ms.GRAPH_MODE)
 
 
-def test_clip_with_dynamic_shapes(route, mode):
+def test_clip_with_dynamic_shapes(binding, mode):
     class Clip(ms.nn.Cell):
         def construct(self, a, b):
             return ops.clip_by_global_norm((a, b), 2.0)
 
     cell, rng = Clip(), np.random.default_rng(0)
-    with route.running("ClipByGlobalNorm"):
+    with binding.running("ClipByGlobalNorm"):
         cell.set_inputs(dynamic(None), dynamic(None, 3))
         for n in (2, 50000):
             x = [normal(rng, n), normal(rng, (n + 1, 3))]
             assert_all_close(cell(*x), reference.clip_by_global_norm(exact(x), 2.0))
 
 
-def test_updates_with_dynamic_shapes(route, mode):
+def test_updates_with_dynamic_shapes(binding, mode):
     class Update(ms.nn.Cell):
         def __init__(self):
             super().__init__()
@@ -133,24 +173,24 @@ def test_updates_with_dynamic_shapes(route, mode):
             return self.w + self.s
 
     cell = Update()
-    with route.running("LarsUpdate", "EmaUpdate"):
+    with binding.running("LarsUpdate", "EmaUpdate"):
         cell.set_inputs(dynamic(None))
         assert_close(cell(tensor([2, 2])), [2, 3])
 
 
-def test_dynamic_shapes_are_still_checked(route, mode):
+def test_dynamic_shapes_are_still_checked(binding, mode):
     class BiasGelu(ms.nn.Cell):
         def construct(self, x, bias):
             return ops.bias_gelu(x, bias)
 
     cell = BiasGelu()
-    with route.selected():
+    with binding.selected():
         cell.set_inputs(dynamic(None, None), dynamic(None))
         with pytest.raises(ValueError, match="bias must have shape"):
             cell(tensor(np.ones((2, 3))), tensor([1])).asnumpy()
 
 
-def test_update_deep_in_a_call_stack_is_kept(route, compiled):
+def test_update_deep_in_a_call_stack_is_kept(binding, compiled):
     shadow, weight, velocity = parameter([0]), parameter([4]), parameter([0])
 
     def inner(g):
@@ -164,7 +204,7 @@ def test_update_deep_in_a_call_stack_is_kept(route, compiled):
         middle(g)
         return g
 
-    with route.running("EmaUpdate", "LarsUpdate"):
+    with binding.running("EmaUpdate", "LarsUpdate"):
         compiled(outer)(tensor([2])).asnumpy()
         assert_close(shadow, [1])
 
@@ -183,7 +223,7 @@ def test_compiled_update_of_bfloat16(cpu_backend, compiled):
 
 # On CPU, MindSpore's graphs cannot read a bfloat16 Parameter between two writes.
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-def test_updates_are_ordered_against_reads_and_the_optimizer(route, mode, dtype):
+def test_updates_are_ordered_against_reads_and_the_optimizer(binding, mode, dtype):
     class Step(ms.nn.Cell):
         def __init__(self):
             super().__init__()
@@ -205,7 +245,7 @@ def test_updates_are_ordered_against_reads_and_the_optimizer(route, mode, dtype)
             return first, second, third, self.s.astype(ms.float32) * 1
 
     step, w, s, g = Step(), np.array([8.0, 16.0]), np.zeros(2), np.array([2.0, 4.0])
-    with route.running("EmaUpdate", "LarsUpdate", "ClipByGlobalNorm"):
+    with binding.running("EmaUpdate", "LarsUpdate", "ClipByGlobalNorm"):
         for _ in range(2):
             second, third = (s + w - g) / 2, w - 3 * g
             want = [w, second, third, (second + 3 * third) / 4]

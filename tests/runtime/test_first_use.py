@@ -6,15 +6,16 @@ import pytest
 
 import mindspore_fused as msf
 from mindspore_fused import _reference as reference
-from mindspore_fused._runtime import cuda, machine
-from tests.backends import EmulatedCuda
+from mindspore_fused._runtime import ascend, cuda, devices, machine
+from tests.backends import EmulatedAscend, EmulatedCuda
 from tests.numeric import assert_close, exact, normal, parameter, tensor
 
 
-@pytest.fixture
-def sound():
+@pytest.fixture(params=[(EmulatedCuda, 80), (EmulatedAscend, 20)], ids=["cuda", "ascend"])
+def sound(request):
     """A backend that has checked nothing yet."""
-    return EmulatedCuda(80)
+    kind, chip = request.param
+    return kind("emulator", chip)
 
 
 @pytest.fixture
@@ -62,7 +63,12 @@ def test_first_use_under_autograd_and_amp(sound, mode):
         np.testing.assert_allclose(exact([value, slope]), [want, backward(1)[0]], atol=1e-3)
 
 
-def test_unbuilt_cuda_names_the_cure(monkeypatch, tmp_path):
-    monkeypatch.setattr(cuda, "PACKAGE", tmp_path)
-    with pytest.raises(cuda.Unavailable, match="MINDSPORE_FUSED_CUDA=1"):
-        cuda.load()
+@pytest.mark.parametrize(("device", "module"), [("GPU", cuda), ("Ascend", ascend)])
+def test_unbuilt_kernels_name_the_cure(monkeypatch, tmp_path, device, module):
+    monkeypatch.setattr(module, "PACKAGE", tmp_path)
+    monkeypatch.setattr(devices, "current_device", lambda: device)
+    monkeypatch.setattr(devices, "loaded", {})
+    cure = f"MINDSPORE_FUSED_{module.__name__.rpartition('.')[2].upper()}=1"
+    with pytest.warns(RuntimeWarning, match=cure):
+        assert_close(msf.ops.gelu(tensor([20])), [20])
+    assert cure in msf.explain(msf.ops.gelu, tensor([20])).reason

@@ -2,7 +2,7 @@
 add_library(simt OBJECT scheduler.cpp warp.cpp)
 target_compile_options(simt PRIVATE -fno-sanitize=thread -fcf-protection=none)
 if(CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
-  target_compile_definitions(simt PRIVATE SIMT_TSAN)
+  target_compile_definitions(simt PRIVATE FIBERS_UNDER_TSAN)
 endif()
 target_include_directories(simt BEFORE PUBLIC include)
 target_compile_options(simt PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas)

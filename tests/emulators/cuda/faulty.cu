@@ -71,8 +71,9 @@ int main(int, char** argv) try {
   using namespace msf::cuda;
 #define NAMED(kernel) {#kernel, kernel}
   const std::map<std::string, decltype(&overread)> kernels = {
-      NAMED(missing_barrier), NAMED(lucky_race),   NAMED(overread),          NAMED(shared_overrun),
-      NAMED(misaligned_load), NAMED(missing_wait), NAMED(divergent_barrier), NAMED(divergent_shuffle)};
+      NAMED(missing_barrier),   NAMED(lucky_race),       NAMED(overread),
+      NAMED(shared_overrun),    NAMED(misaligned_load),  NAMED(missing_wait),
+      NAMED(divergent_barrier), NAMED(divergent_shuffle)};
   std::vector<float> in(kCount), out(kCount);
   std::iota(in.begin(), in.end(), 0.0f);
   launch(kernels.at(argv[1]), {1, kCount, sizeof(float[kCount])}, nullptr, in.data(), out.data(),

@@ -6,8 +6,8 @@
 #include <memory>
 #include <mutex>
 
-#include "fiber.h"
 #include "simt.h"
+#include "tests/emulators/fiber.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -16,7 +16,7 @@ namespace {
 
 enum class State { kDone, kAtBarrier, kAtInstruction };
 
-struct Thread : Fiber {
+struct Thread : emulator::Fiber {
   using Fiber::Fiber;
   State state = State::kDone;
   Instruction* instruction = nullptr;
@@ -63,8 +63,9 @@ void run_warp(unsigned first) {
       threadIdx = {first + lane, 0, 0};
       (current = &threads[first + lane])->resume();
       operands[lane] = current->operands;
-      const bool is_in_step = current->state == lead.state && (lead.state != State::kAtInstruction ||
-                                                               current->instruction == lead.instruction);
+      const bool is_in_step =
+          current->state == lead.state &&
+          (lead.state != State::kAtInstruction || current->instruction == lead.instruction);
       if (!error && !is_in_step) error = "the lanes of a warp wait for different things";
       if (error) return;
     }
@@ -90,7 +91,8 @@ void run_block() {
 
 int architecture() { return card; }
 
-const char* run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread) {
+const char* run_grid(dim3 grid, dim3 block, size_t shared_bytes,
+                     const std::function<void()>& thread) {
   const int64_t blocks = int64_t{grid.x} * grid.y;
   if (blocks == 0 || grid.x > INT32_MAX || grid.y > 65535 || grid.z != 1) return "an invalid grid";
   if (block.x == 0 || block.x % kLanes || block.x > 1024 || block.y * block.z != 1) {

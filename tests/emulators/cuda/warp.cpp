@@ -1,5 +1,5 @@
-// The instructions that a whole warp executes together, with the fragment layouts of the PTX manual.
-// There, lane 4g + t holds columns 2t and 2t + 1 of row g of each 8x8 matrix.
+// The instructions that a whole warp executes together, with the fragment layouts of the PTX
+// manual. There, lane 4g + t holds columns 2t and 2t + 1 of row g of each 8x8 matrix.
 #include "simt.h"
 #include "tests/emulators/floats.h"
 
@@ -20,7 +20,8 @@ void distribute(Warp<MatrixRows> warp) {
       const auto at = [&](int row, int col) -> uint32_t {
         return kTransposed ? warp[8 * matrix + col].row[row] : warp[8 * matrix + row].row[col];
       };
-      warp[lane].fragments[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
+      warp[lane].fragments[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1)
+                                                                      << 16;
     }
   }
 }

@@ -77,7 +77,8 @@ template <class... Params>
 cudaError_t cudaLaunchKernel(void (*kernel)(Params...), dim3 grid, dim3 block, void** args,
                              size_t shared_bytes, cudaStream_t) {
   const bool has_asked = simt::granted.first == reinterpret_cast<void*>(kernel);
-  if (shared_bytes > (has_asked ? simt::granted.second : 48 * 1024)) return "too much shared memory";
+  if (shared_bytes > (has_asked ? simt::granted.second : 48 * 1024))
+    return "too much shared memory";
   return simt::run_grid(grid, block, shared_bytes,
                         [&] { simt::call(kernel, args, std::index_sequence_for<Params...>{}); });
 }

@@ -1,5 +1,5 @@
-// Runs CUDA kernels on the CPU, one block after another. Each thread is a fiber, which runs until it
-// meets a barrier or an instruction that needs its whole warp.
+// Runs CUDA kernels on the CPU, one block after another. Each thread is a fiber, which runs until
+// it meets a barrier or an instruction that needs its whole warp.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,8 @@ int architecture();
 inline size_t shared_limit() { return (architecture() >= 80 ? 99 : 64) * 1024; }
 
 // Returns what went wrong, or null.
-const char* run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread);
+const char* run_grid(dim3 grid, dim3 block, size_t shared_bytes,
+                     const std::function<void()>& thread);
 
 // The rest is for threads.
 

@@ -28,6 +28,11 @@ namespace msf::cuda {
 
 using simt::shared_memory;
 
+template <class Kernel>
+Kernel* handle_of(Kernel* kernel) {
+  return kernel;
+}
+
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
 

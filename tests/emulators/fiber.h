@@ -8,12 +8,12 @@
 #include <cstddef>
 
 // Pushes the callee-saved registers, stores the stack pointer, and pops those of another stack.
-extern "C" __attribute__((visibility("hidden"))) void simt_switch(void** save, void* resume);
+extern "C" __attribute__((visibility("hidden"))) void switch_stacks(void** save, void* resume);
 
 #if defined(__x86_64__)
 constexpr int kFrameWords = 8, kReturnWord = 6;
 asm(R"(.pushsection .text
-simt_switch:
+switch_stacks:
   push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
   mov %rsp, (%rdi); mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
@@ -22,7 +22,7 @@ simt_switch:
 #elif defined(__aarch64__)
 constexpr int kFrameWords = 20, kReturnWord = 1;
 asm(R"(.pushsection .text
-simt_switch:
+switch_stacks:
   stp x29, x30, [sp, -160]!
   stp x19, x20, [sp, 16]; stp x21, x22, [sp, 32]; stp x23, x24, [sp, 48]
   stp x25, x26, [sp, 64]; stp x27, x28, [sp, 80]
@@ -36,7 +36,7 @@ simt_switch:
 .popsection)");
 #endif
 
-#ifdef SIMT_TSAN
+#ifdef FIBERS_UNDER_TSAN
 #define IF_TSAN(...) __VA_ARGS__
 #else
 #define IF_TSAN(...)
@@ -47,7 +47,7 @@ simt_switch:
 #define IF_ASAN(...)
 #endif
 
-namespace simt {
+namespace emulator {
 
 class Fiber {
  public:
@@ -73,24 +73,26 @@ class Fiber {
     IF_TSAN(tsan_caller_ = __tsan_get_current_fiber());
     IF_TSAN(__tsan_switch_to_fiber(tsan_own_, __tsan_switch_to_fiber_no_sync));
     IF_ASAN(void* frames; __sanitizer_start_switch_fiber(&frames, stack_, kStackBytes));
-    simt_switch(&caller_, own_);
+    switch_stacks(&caller_, own_);
     IF_ASAN(__sanitizer_finish_switch_fiber(frames, nullptr, nullptr));
   }
 
   void yield() {
     IF_TSAN(__tsan_switch_to_fiber(tsan_caller_, __tsan_switch_to_fiber_no_sync));
     IF_ASAN(__sanitizer_start_switch_fiber(&frames_, caller_stack_, caller_bytes_));
-    simt_switch(&own_, caller_);
+    switch_stacks(&own_, caller_);
     began();
   }
 
-  void began() { IF_ASAN(__sanitizer_finish_switch_fiber(frames_, &caller_stack_, &caller_bytes_)); }
+  void began() {
+    IF_ASAN(__sanitizer_finish_switch_fiber(frames_, &caller_stack_, &caller_bytes_));
+  }
 
  private:
   static constexpr size_t kStackBytes = 256 * 1024;
   void *stack_, *own_, *caller_;
-  IF_TSAN(void *tsan_own_, *tsan_caller_;)
+  IF_TSAN(void* tsan_own_, *tsan_caller_;)
   IF_ASAN(void* frames_ = nullptr; const void* caller_stack_; size_t caller_bytes_;)
 };
 
-}  // namespace simt
+}  // namespace emulator

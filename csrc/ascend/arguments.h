@@ -1,0 +1,175 @@
+// What the host passes to each kernel, by value, and the sizes that both sides agree on.
+//
+// CANN's build copies these structs as text into the stubs that it generates. So they are global,
+// have no methods, and hold only fundamental types and each other. An address of 0 is an absent
+// one.
+#pragma once
+
+#include <cstdint>
+
+struct MsfSpan {
+  uint64_t address;
+  int64_t dtype;
+};
+
+// `count` units of work, dealt to `cores` cores in runs: `each` to all, and one more to the first
+// few.
+struct MsfSplit {
+  int64_t count;
+  int64_t cores;
+  int64_t each;
+};
+
+// Tiles are numbered across the whole list.
+struct MsfListed {
+  MsfSpan first;
+  MsfSpan second;
+  MsfSpan third;
+  int64_t numel;
+  int64_t first_tile;
+};
+
+struct MsfBatch {
+  MsfListed tensors[32];
+  int64_t count;
+  int64_t first_tensor;
+  MsfSplit tiles;
+};
+
+struct MsfEma {
+  MsfBatch batch;  // Shadow, param.
+  uint64_t rate;
+};
+
+struct MsfLars {
+  MsfBatch batch;  // Weight, gradient, velocity or scaled gradient.
+  uint64_t adapt;
+  uint64_t lr;
+  uint64_t weight_decay;
+  int64_t adapt_stride;
+  int64_t lr_stride;
+  int64_t weight_decay_stride;
+  uint64_t momentum;
+  uint64_t dampening;
+  uint64_t coefficient;
+  uint64_t epsilon;
+  uint64_t loss_scale;
+  uint64_t flags;
+  int64_t scale_only;
+  MsfSpan weight_squares;
+  MsfSpan grad_squares;
+};
+
+struct MsfClip {
+  MsfBatch batch;  // Input, output.
+  uint64_t clip_norm;
+  MsfSpan squares;
+  int64_t all_tiles;
+};
+
+struct MsfColumnSums {
+  MsfSpan partials;
+  MsfSpan sums;
+  int64_t parts;
+  int64_t cols;
+  MsfSplit strips;
+};
+
+struct MsfLayerNorm {
+  MsfSpan x;
+  MsfSpan residual;
+  MsfSpan weight;
+  MsfSpan bias;
+  MsfSpan y;
+  MsfSpan sum;
+  uint64_t eps;
+  int64_t cols;
+  MsfSplit rows;
+};
+
+struct MsfLayerNormGrad {
+  MsfSpan x;
+  MsfSpan dy;
+  MsfSpan dsum;
+  MsfSpan weight;
+  MsfSpan dx;
+  MsfSpan weight_partials;
+  MsfSpan bias_partials;
+  uint64_t eps;
+  int64_t cols;
+  MsfSplit rows;
+};
+
+// The last row may be short: without a bias, the tensor is cut into rows of one tile.
+struct MsfGelu {
+  MsfSpan x;
+  MsfSpan bias;
+  MsfSpan dy;
+  MsfSpan result;
+  MsfSpan partials;
+  uint64_t use_tanh;
+  int64_t numel;
+  int64_t cols;
+  MsfSplit rows;
+};
+
+struct MsfMatrices {
+  MsfSpan span;
+  int64_t batch;
+  int64_t head;
+  int64_t row;
+  int64_t col;
+};
+
+struct MsfAttention {
+  MsfMatrices q;
+  MsfMatrices k;
+  MsfMatrices v;
+  MsfMatrices mask;
+  MsfMatrices out;
+  MsfMatrices dout;
+  MsfMatrices dq;
+  MsfMatrices dk;
+  MsfMatrices dv;
+  MsfSpan stats;
+  MsfSpan deltas;
+  uint64_t exchange;
+  uint64_t given_scale;
+  uint64_t causal;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t queries;
+  int64_t keys;
+  int64_t head_size;
+  MsfSplit tiles;
+};
+
+namespace msf::ascend {
+
+constexpr int32_t kTile = 4096;  // Floats that a vector core computes on at once.
+constexpr int32_t kStrip = 256;  // Columns, when partial sums are added up.
+
+// A cube core takes a tile of the scores, and each of its two vector cores half of the queries.
+constexpr int32_t kQueryTile = 64, kKeyTile = 128, kGradKeyTile = 64;
+
+// They pass matrices to each other through global memory: up to four kinds, for two steps.
+constexpr int64_t kSlotBytes = kQueryTile * kKeyTile * 4, kExchangeBytes = 8 * kSlotBytes;
+
+}  // namespace msf::ascend
+
+// Each starts the kernel of its name.
+extern "C" {
+void msf_launch_ema(void* stream, const MsfEma* args);
+void msf_launch_lars_squares(void* stream, const MsfLars* args);
+void msf_launch_lars_update(void* stream, const MsfLars* args);
+void msf_launch_clip_squares(void* stream, const MsfClip* args);
+void msf_launch_clip_scale(void* stream, const MsfClip* args);
+void msf_launch_column_sums(void* stream, const MsfColumnSums* args);
+void msf_launch_layer_norm(void* stream, const MsfLayerNorm* args);
+void msf_launch_layer_norm_grad(void* stream, const MsfLayerNormGrad* args);
+void msf_launch_gelu(void* stream, const MsfGelu* args);
+void msf_launch_attention(void* stream, const MsfAttention* args);
+void msf_launch_attention_deltas(void* stream, const MsfAttention* args);
+void msf_launch_attention_query_grad(void* stream, const MsfAttention* args);
+void msf_launch_attention_key_grad(void* stream, const MsfAttention* args);
+}

@@ -1,0 +1,165 @@
+"""The Ascend backend. There `ops.Custom` cannot launch a plain library, so kernels go through the
+glue in csrc/ascend/glue: a direct launch in PyNative, and one of its two ops in a graph."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Callable
+
+import mindspore as ms
+from mindspore import Tensor, mint, nn
+from mindspore._c_expression.typing import type_to_type_id
+
+from mindspore_fused._runtime import ascend_glue
+from mindspore_fused._runtime.aot import PACKAGE, LibraryBackend
+from mindspore_fused._runtime.ascend_glue import TARGETS
+from mindspore_fused._runtime.first_use import FirstUse
+from mindspore_fused._runtime.kernel import Kernel, Op, Unavailable
+from mindspore_fused._runtime.staging import is_differentiating, is_eager, staged
+
+
+class AscendBackend(LibraryBackend):
+    def __init__(self, name: str, path: Path, glue: Any) -> None:
+        super().__init__(name, path)
+        glue.so_module.open_library(str(path))
+        self._glue, self.first_use = glue, FirstUse(self)
+
+    def refusal(self, kernel: Kernel, tensors: Sequence[Any]) -> str | None:
+        if not kernel.name.startswith("Attention"):
+            return None
+        query, *_, bias = tensors
+        if query.dtype == ms.float32 or query.shape[-1] not in (64, 128) or bias is not None:
+            return (
+                "Ascend attention needs 16-bit inputs, a fixed head size of 64 or 128, and no bias"
+            )
+        return None
+
+    def _make_op(self, kernel: Kernel) -> Op:
+        if kernel.writes:
+            return _in_groups(kernel, self._glue)
+        bprop = kernel.gradient(self.bind) if kernel.gradient else _no_gradient
+        launch = _launcher(kernel, (), self._glue)
+        cell = _Differentiable(launch, bprop)
+
+        def op(*args: Any) -> Any:
+            return launch(*args) if is_eager() and not is_differentiating() else cell(args)
+
+        return op
+
+
+class _Differentiable(nn.Cell):
+    """Takes its arguments as one tuple, because a graph's bprop cannot have `*args`."""
+
+    def __init__(self, launch: Op, gradient: Callable[..., Any]) -> None:
+        super().__init__()
+        self.launch, self.gradient = launch, gradient
+
+    def construct(self, args: Any) -> Any:
+        return self.launch(*args)
+
+    def bprop(self, args: Any, out: Any, dout: Any) -> Any:
+        return (self.gradient(*args, out, dout),)
+
+
+def _no_gradient(*_: Any) -> Any:
+    # Without a bprop, MindSpore would silently take the gradient for zero.
+    raise RuntimeError('this kernel has no gradient: take it under use_backend("fallback")')
+
+
+@staged
+@lru_cache(maxsize=256, typed=True)
+def _on_device(number: float) -> Tensor:
+    return Tensor(number, ms.int64 if isinstance(number, int) else ms.float32)
+
+
+def _launcher(kernel: Kernel, writes: Sequence[bool], glue: Any) -> Op:
+    name, is_multi = kernel.name, kernel.multi_output
+    targets = tuple(i for i, is_written in enumerate(writes) if is_written)
+    # A graph's op needs all its targets, so the first stands in for the missing ones.
+    leading = targets + targets[:1] * (TARGETS - len(targets))
+    module, graph_op = glue.so_module, glue.msf_update if targets else glue.msf_launch
+
+    @staged
+    def plan(args: Any) -> tuple[tuple[int, ...], Any]:
+        """Which arguments follow the targets, and how the glue finds its way among them."""
+        others = tuple(i for i, arg in enumerate(args) if arg is not None and i not in targets)
+        passed = (targets if is_eager() else leading) + others
+        slot_of = {i: slot for slot, i in reversed(list(enumerate(passed)))}
+        slots = [slot_of.get(i, -1) for i in range(len(args))]
+        dtypes = kernel.out_dtypes(*[getattr(arg, "dtype", None) for arg in args])
+        dtypes = dtypes if is_multi else (dtypes,)
+        if is_eager():
+            return others, (slots, dtypes)
+        return others, " ".join(
+            map(str, [name, len(dtypes), *map(type_to_type_id, dtypes), *slots])
+        )
+
+    def launch_now(slots: Any, dtypes: Any, written: Any, read: Any) -> tuple[Tensor, ...]:
+        tensors = written + [t.contiguous() for t in read]  # A launch takes memory as it lies.
+        shapes = module.output_shapes(name, slots, [t.shape for t in tensors], len(dtypes))
+        outputs = [mint.empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes)]
+        module.launch(name, slots, tensors, len(targets), outputs)
+        return tuple(outputs)
+
+    def launch(*args: Any) -> Any:
+        others, layout = plan(args)
+        tensors = [args[i] if isinstance(args[i], Tensor) else _on_device(args[i]) for i in others]
+        if is_eager():
+            outputs = launch_now(*layout, [args[i] for i in targets], tensors)
+        else:
+            outputs = graph_op(layout, *[args[i] for i in leading], tuple(tensors))
+        return outputs if is_multi else outputs[0]
+
+    return launch
+
+
+def _in_groups(kernel: Kernel, glue: Any) -> Op:
+    """Splits an update, whose tensors are independent, into calls of at most TARGETS targets."""
+    # Where its lists start, how many there are, and how many of them it writes.
+    start, lists, written = (0, 2, 1) if kernel.name == "EmaUpdate" else (1, 3, 2)
+    count, size = sum(kernel.writes) // written, TARGETS // written
+    end = start + lists * count
+    groups = []
+    for first in range(0, count, size):
+        members = range(first, min(first + size, count))
+        listed = [start + i * count + member for i in range(lists) for member in members]
+        chosen = (*range(start), *listed, *range(end, len(kernel.writes)))
+        launch = _launcher(kernel, [kernel.writes[i] for i in chosen], glue)
+        groups.append((launch, chosen, members.start, members.stop))
+
+    def update(*args: Any) -> None:
+        for launch, chosen, first, stop in groups:
+            own = [args[i] if start <= i < end else _part(args[i], first, stop) for i in chosen]
+            launch(*own)
+
+    return update
+
+
+def _part(setting: Any, first: int, stop: int) -> Any:
+    """A setting is one value, or one per tensor."""
+    return setting[first:stop] if isinstance(setting, Tensor) and setting.size > 1 else setting
+
+
+def load() -> AscendBackend:
+    path = PACKAGE / "libmsf_ascend.so"
+    if not path.exists():
+        raise Unavailable(
+            "the Ascend kernels were not built. Reinstall with MINDSPORE_FUSED_ASCEND=1 and "
+            "SOC_VERSION set, after sourcing CANN's set_env.sh"
+        )
+    if not (importlib.util.find_spec("yaml") and shutil.which("ninja")):
+        raise Unavailable("compiling the Ascend glue needs two tools: pip install pyyaml ninja")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    key = f"{PACKAGE} {path.stat().st_mtime} {ms.__version__} {sys.version}"
+    build = cache / "mindspore_fused" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    try:
+        return AscendBackend("ascend", path, ascend_glue.load(PACKAGE / "csrc", build, "Ascend"))
+    except (RuntimeError, ValueError, ImportError, OSError) as error:
+        raise Unavailable(f"the Ascend glue could not be built in {build}: {error}") from None
