@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_TOOLS = "setuptools>=77" cmake ninja pybind11
 NATIVE_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu*')
 
-.PHONY: build demo test bench lint format
+.PHONY: build demo test test-slow bench lint format
 
 build: $(VENV)/.base
 	python setup.py --quiet build_ext --inplace
@@ -15,7 +15,11 @@ demo: build $(VENV)/.demo
 	python examples/digits.py
 
 test: build $(VENV)/.test
-	python -m pytest -n 2
+	python -m pytest -n 2 -m "not slow"
+
+# Needs Clang, an aarch64 cross-compiler and qemu-user. .ci/run shows how to get them.
+test-slow: build $(VENV)/.test $(VENV)/.models
+	python -m pytest -n 2 -m slow
 
 bench: build $(VENV)/.test
 	python -m pytest bench

@@ -2,5 +2,6 @@
 
 from mindspore_fused import nn, ops, train
 from mindspore_fused._runtime import explain, use_backend
+from mindspore_fused.fusion import fuse, register_fusion
 
-__all__ = ["explain", "nn", "ops", "train", "use_backend"]
+__all__ = ["explain", "fuse", "nn", "ops", "register_fusion", "train", "use_backend"]

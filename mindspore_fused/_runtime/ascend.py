@@ -11,11 +11,12 @@ import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, mint, nn
+from mindspore import Tensor, mint
 from mindspore._c_expression.typing import type_to_type_id
+from mindspore.ops.function.grad.grad_func import custom_vjp
 
 from mindspore_fused._runtime import ascend_glue
 from mindspore_fused._runtime.aot import PACKAGE, LibraryBackend
@@ -44,28 +45,17 @@ class AscendBackend(LibraryBackend):
     def _make_op(self, kernel: Kernel) -> Op:
         if kernel.writes:
             return _in_groups(kernel, self._glue)
-        bprop = kernel.gradient(self.bind) if kernel.gradient else _no_gradient
         launch = _launcher(kernel, (), self._glue)
-        cell = _Differentiable(launch, bprop)
+        differentiable = custom_vjp(launch)
+        differentiable.defbwd(kernel.gradient(self.bind) if kernel.gradient else _no_gradient)
 
         def op(*args: Any) -> Any:
-            return launch(*args) if is_eager() and not is_differentiating() else cell(args)
+            # That is a Cell, which in GRAPH_MODE would compile a call from outside any graph.
+            return (
+                launch(*args) if is_eager() and not is_differentiating() else differentiable(*args)
+            )
 
         return op
-
-
-class _Differentiable(nn.Cell):
-    """Takes its arguments as one tuple, because a graph's bprop cannot have `*args`."""
-
-    def __init__(self, launch: Op, gradient: Callable[..., Any]) -> None:
-        super().__init__()
-        self.launch, self.gradient = launch, gradient
-
-    def construct(self, args: Any) -> Any:
-        return self.launch(*args)
-
-    def bprop(self, args: Any, out: Any, dout: Any) -> Any:
-        return (self.gradient(*args, out, dout),)
 
 
 def _no_gradient(*_: Any) -> Any:

@@ -22,6 +22,10 @@ def current_device() -> str:
     return str(ms.get_current_device().device_target)
 
 
+def is_on_cpu() -> bool:
+    return current_device() == "CPU"
+
+
 def backend_for(device: str) -> Backend | Unavailable:
     if device not in loaded:
         try:

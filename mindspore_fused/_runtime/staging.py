@@ -14,8 +14,8 @@ from mindspore.common import dtype as mstype
 from mindspore.nn.cell import _pynative_executor
 from mindspore.ops.primitive import _primexpr, jit_context
 from mindspore.rewrite.common import namespace
+from mindspore.rewrite.parsers.assign_parser import AssignParser
 
-CellType = TypeVar("CellType", bound=type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -103,7 +103,10 @@ def symbol_for(op: Callable[..., Any]) -> str:
 
 
 def shape_check(function: Function) -> Function:
-    """Runs a check of static shapes at compile time, and of dynamic ones in the graph."""
+    """Runs a check of static shapes at compile time, and of dynamic ones in the graph.
+
+    It must return True: a graph makes a None by calling back into Python.
+    """
     return cast(Function, _primexpr(function))
 
 
@@ -112,10 +115,13 @@ def is_eager() -> bool:
     return not _compiler.is_running
 
 
-def leaf_for_rewriting(cell_type: CellType) -> CellType:
-    """Keeps amp O1, which rewrites the source of the Cells it meets, out of this one."""
-    namespace._subtree_black_list.append(cell_type)
-    return cell_type
+def leaf_for_rewriting(code: Function) -> Function:
+    """Keeps amp O1, which rewrites the source of what it meets, out of a Cell class or function."""
+    is_class = isinstance(code, type)
+    (namespace._subtree_black_list if is_class else AssignParser._function_parse_black_list).append(
+        code
+    )
+    return code
 
 
 def is_differentiating() -> bool:
@@ -131,6 +137,11 @@ def is_tracing() -> bool:
 def is_constant(tensor: Tensor) -> bool:
     """In a bprop: whether nobody wants this gradient. A graph drops unused ops by itself."""
     return is_eager() and not getattr(tensor, "_requires_grad", True)
+
+
+def no_gradient(given: Any) -> Tensor | None:
+    """In a bprop, for an input that has none. A graph cannot add up Nones for a Tensor."""
+    return None if given is None or is_eager() else ops.zeros_like(given)
 
 
 def without_amp(function: Callable[..., Any], *args: Any) -> Any:

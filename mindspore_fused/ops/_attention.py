@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache, partial
+from functools import cache
 from typing import Any, Callable
 
 import mindspore as ms
@@ -17,6 +17,9 @@ from mindspore_fused._runtime import (
     choose,
     dispatch,
     is_constant,
+    is_eager,
+    leaf_for_rewriting,
+    no_gradient,
     shape_check,
     staged,
 )
@@ -34,6 +37,7 @@ _CAUSAL = {
 }
 
 
+@leaf_for_rewriting
 def attention(
     query: Tensor,
     key: Tensor,
@@ -58,9 +62,14 @@ def attention(
     scores = (*_in_order(query.shape, axes), key.shape[axes[2]])
     if mask is not None:
         _require_broadcast("mask", mask.shape, scores)
+        mask = mask if is_eager() else ops.stop_gradient(mask)
     if bias is not None:
         _require_broadcast("bias", bias.shape, scores)
-    fallback = partial(_fallback, axes)
+
+    # Not a `partial`, through which a graph can send each gradient to its neighbour.
+    def fallback(q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: int) -> Any:
+        return _fallback(axes, q, k, v, mask, bias, scale, causal)
+
     return dispatch(op, fallback, query, key, value, mask, bias, factor, corner)[0]
 
 
@@ -88,7 +97,7 @@ def _in_order(shape: check.Shape, axes: check.Shape) -> check.Shape:
 @shape_check
 def _require_operands(
     query: check.Shape, key: check.Shape, axes: check.Shape, is_square: bool
-) -> None:
+) -> bool:
     if len(query) != 4:
         raise ValueError(f"query must have 4 dimensions, but has shape {query}")
     if len(key) != 4:
@@ -106,15 +115,17 @@ def _require_operands(
             f"causal=True needs equal lengths, not {queries} queries and {keys} keys. "
             "Say 'top_left' or 'bottom_right'"
         )
+    return True
 
 
 @shape_check
-def _require_broadcast(name: str, shape: check.Shape, scores: check.Shape) -> None:
+def _require_broadcast(name: str, shape: check.Shape, scores: check.Shape) -> bool:
     if len(shape) > 4:
         raise ValueError(f"{name} must have at most 4 dimensions, but has shape {shape}")
     for axis in range(-len(shape), 0):
         if shape[axis] != 1 and shape[axis] != scores[axis]:
             raise ValueError(f"{name} of shape {shape} does not broadcast to the scores {scores}")
+    return True
 
 
 @cache
@@ -136,7 +147,7 @@ def _bprop(grad: Op, bias_grad: Op) -> Callable[..., Any]:
         dbias = None
         if bias is not None and not is_constant(bias):
             dbias = bias_grad(q, k, v, out[0], out[1], dout[0], bias, mask, scale, causal)
-        return dq, dk, dv, None, dbias, None, None
+        return dq, dk, dv, no_gradient(mask), dbias, None, None
 
     return bprop
 
@@ -199,4 +210,4 @@ def attention_weights(
     largest = ops.stop_gradient(ops.amax(scores, -1, True))
     has_no_key = largest == blocked
     weights = ops.exp(scores - ops.select(has_no_key, zero, largest))
-    return weights / (weights.sum(-1, keepdims=True) + cast(has_no_key, scores.dtype))
+    return weights / (weights.sum(-1, keepdims=True) + ops.select(has_no_key, zero + 1, zero))

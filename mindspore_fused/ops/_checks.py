@@ -138,12 +138,14 @@ def _could_be(partly_known: Shape, shape: Shape) -> bool:
 
 
 @shape_check
-def require_shape(name: str, shape: Shape, expected: Shape) -> None:
+def require_shape(name: str, shape: Shape, expected: Shape) -> bool:
     if shape != expected:
         raise ValueError(f"{name} must have shape {expected}, not {shape}")
+    return True
 
 
 @shape_check
-def require_last_axis(name: str, shape: Shape) -> None:
+def require_last_axis(name: str, shape: Shape) -> bool:
     if len(shape) == 0:
         raise ValueError(f"{name} must have at least one dimension")
+    return True

@@ -10,11 +10,22 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, ops
 
-from mindspore_fused._runtime import Bind, Choice, Kernel, choose, dispatch, staged, without_amp
+from mindspore_fused._runtime import (
+    Bind,
+    Choice,
+    Kernel,
+    choose,
+    dispatch,
+    leaf_for_rewriting,
+    no_gradient,
+    staged,
+    without_amp,
+)
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as, setting
 
 
+@leaf_for_rewriting
 def clip_by_global_norm(x: Sequence[Tensor], clip_norm: float | Tensor = 1.0) -> tuple[Tensor, ...]:
     """Returns each tensor times `clip_norm / max(norm, clip_norm)`, for the norm of them all."""
     op, count, constant = _plan(x, clip_norm)
@@ -92,7 +103,7 @@ def _bprop(*args: Any) -> Any:
     along_x = _total_dot(x, dy, ms.float32) * cast(norm > limit, ms.float32) / norm
     dx = _for_each(partial(_input_gradient, limit / norm, along_x / norm), x, dy)
     dlimit = along_x.reshape(args[-3].shape) if isinstance(args[-3], Tensor) else None
-    return (None, *dx, dlimit)
+    return (no_gradient(args[0]), *dx, dlimit)
 
 
 def _gradient(_: Bind) -> Callable[..., Any]:

@@ -9,11 +9,20 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from mindspore_fused._runtime import Choice, Kernel, choose, dispatch, staged, without_amp
+from mindspore_fused._runtime import (
+    Choice,
+    Kernel,
+    choose,
+    dispatch,
+    leaf_for_rewriting,
+    staged,
+    without_amp,
+)
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import assign, cast, compute_dtype, is_empty, scalar_as
 
 
+@leaf_for_rewriting
 def ema_update(
     shadows: Sequence[Parameter], params: Sequence[Tensor], decay: float | Tensor
 ) -> None:

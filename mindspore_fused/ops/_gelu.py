@@ -7,17 +7,27 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._runtime import Bind, Choice, Kernel, choose, dispatch, staged
+from mindspore_fused._runtime import (
+    Bind,
+    Choice,
+    Kernel,
+    choose,
+    dispatch,
+    leaf_for_rewriting,
+    staged,
+)
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 
 
+@leaf_for_rewriting
 def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
     """GELU: the exact form for `approximate="none"`, the approximation for `"tanh"`."""
     op, use_tanh = _plan(input, None, approximate, False)
     return dispatch(op, _fallback, input, None, use_tanh)
 
 
+@leaf_for_rewriting
 def bias_gelu(input: Tensor, bias: Tensor, *, approximate: str = "none") -> Tensor:
     """`gelu(input + bias)`, with `bias` along the last axis."""
     op, use_tanh = _plan(input, bias, approximate, True)

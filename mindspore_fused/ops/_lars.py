@@ -10,7 +10,15 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, ops
 
-from mindspore_fused._runtime import Choice, Kernel, choose, dispatch, staged, without_amp
+from mindspore_fused._runtime import (
+    Choice,
+    Kernel,
+    choose,
+    dispatch,
+    leaf_for_rewriting,
+    staged,
+    without_amp,
+)
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import (
     assign,
@@ -24,6 +32,7 @@ from mindspore_fused.ops._precision import (
 _NESTEROV, _USE_CLIP, _SKIP_ZERO_NORM, _DECAY_IN_NORM = 1, 2, 4, 8  # As in csrc/core/options.h.
 
 
+@leaf_for_rewriting
 def lars_update(
     params: Sequence[Parameter],
     grads: Sequence[Tensor],

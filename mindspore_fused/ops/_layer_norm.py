@@ -9,11 +9,21 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._runtime import Bind, Choice, Kernel, choose, dispatch, staged, without_amp
+from mindspore_fused._runtime import (
+    Bind,
+    Choice,
+    Kernel,
+    choose,
+    dispatch,
+    leaf_for_rewriting,
+    staged,
+    without_amp,
+)
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 
 
+@leaf_for_rewriting
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -40,6 +50,7 @@ def layer_norm(
     return dispatch(op, _fallback, rows, weight, bias, epsilon).reshape(input.shape)
 
 
+@leaf_for_rewriting
 def residual_layer_norm(
     input: Tensor,
     residual: Tensor,

@@ -11,7 +11,7 @@ from tests.backends import ASCEND
 from tests.builds import built
 from tests.native.driver import Driver
 
-pytestmark = pytest.mark.toolchain
+pytestmark = pytest.mark.slow
 
 CPUS = cpu.instruction_sets()
 BUILDS = [

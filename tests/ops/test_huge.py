@@ -78,8 +78,8 @@ def test_gelu(run):
 
 
 def test_attention(run):
-    """The last key of the last head starts 2**31 elements in."""
-    shape = (2**12 + 1, 1, 2**12, 128)
+    """The last head starts past 2**31 elements, and falls to the last of 24 cube cores."""
+    shape = (24 * 171, 1, 2**12, 128)
     k, v = ending_in(0, shape), ending_in(ROW[:128], shape)
     q, out = np.zeros((2, shape[0], 1, 1, 128), np.float16)
     run("AttentionBHSD", q, k, v, None, None, None, 0, out, np.zeros((shape[0], 2), np.float32))

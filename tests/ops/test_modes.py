@@ -118,6 +118,16 @@ def test_attention_on_matrix_units(backend, compiled):
         assert_close(dq, backward(np.ones_like(out))[0], arithmetic=2 * ROUNDING[ms.float16])
 
 
+def test_one_mask_serves_two_calls(binding, compiled):
+    def twice(x, mask):
+        return ops.attention(x, x, ops.attention(x, x, x, mask), mask)
+
+    x, mask = tensor(np.zeros((1, 1, 2, 64)), ms.float16), tensor([False, True], ms.bool_)
+    with binding.running("AttentionGradBHSD"):
+        dx = ms.grad(compiled(twice))(x, mask)
+        assert_close(dx, np.repeat([[[[2], [0]]]], 64, -1))
+
+
 def test_per_tensor_settings_of_a_long_list(binding, compiled):
     weights, velocities = (tuple(parameter([0]) for _ in range(40)) for _ in range(2))
 

@@ -9,7 +9,7 @@ from mindspore import ops
 from tests.emulators.ascend.test_faults import INCLUDES
 from tests.processes import ROOT, run
 
-pytestmark = pytest.mark.toolchain
+pytestmark = pytest.mark.slow
 
 FORBIDDEN = {
     "a cast between float and unsigned or bool": r"\b(uitofp|fptoui)\b",
@@ -48,7 +48,7 @@ def test_lint_finds_each_offence(tmp_path):
     source.write_text("""
         #include "ascend/kernels/common.h"
         __aicore__ float offender(bool flag, float x) {
-          return flag + x + sqrtf(x) * 0.1 + *new int + msf::ceil_div(3, 2);
+          return float(flag) + x + sqrtf(x) * 0.1 + *new int + msf::ceil_div(3, 2);
         }""")
     assert offences(source) == {*FORBIDDEN, "a call of a host function"}
 

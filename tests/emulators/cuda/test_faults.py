@@ -5,7 +5,7 @@ import pytest
 from tests.builds import built
 from tests.processes import run
 
-sanitized = pytest.mark.toolchain
+sanitized = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,54 @@
+"""What MindSpore keeps inside a Cell, for code that changes or bypasses one."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import time
+
+from mindspore import nn
+from mindspore.common.recompute import recompute_generator
+
+_AROUND_A_CALL = (
+    "_forward_pre_hook",
+    "_forward_hook",
+    "_backward_pre_hook",
+    "_backward_hook",
+    "_shard_fn",
+    "_recompute_cell",
+    "_saved_tensors_pack_hook",
+    "has_bprop",
+)
+
+
+def can_bypass(child: nn.Cell, parent: nn.Cell) -> bool:
+    """Whether calling `child` does no more than run its class's `construct` as part of `parent`."""
+    is_wrapped = any(getattr(child, name, None) for name in _AROUND_A_CALL)
+    is_same_precision = child.mixed_precision_type == parent.mixed_precision_type
+    return is_same_precision and not is_wrapped and "construct" not in vars(child)
+
+
+def set_class(cell: nn.Cell, new_class: type) -> None:
+    """All else stays: Parameters, hooks, flags, and every reference to the Cell."""
+    object.__setattr__(cell, "__class__", new_class)
+    object.__setattr__(cell, "_lazy_construct_sig", None)
+    recomputed = getattr(cell, "_recompute_cell", None)
+    if recomputed is None:
+        return
+    # It holds the old class's `construct`.
+    if isinstance(recomputed, nn.Cell):
+        renewed = recompute_generator(cell.construct)
+    else:
+        settings = {**inspect.getclosurevars(recomputed).nonlocals, "block": cell.construct}
+        renewed = recompute_generator(use_reentrant=False, **settings)
+    vars(cell)["_recompute_cell"] = renewed
+
+
+def forget_graphs(changed: list[nn.Cell]) -> None:
+    """Makes each Cell that is, or holds, one of these compile anew at its next call."""
+    stale = set(map(id, changed))
+    for cell in gc.get_objects():
+        is_built_cell = issubclass(type(cell), nn.Cell) and "_create_time" in vars(cell)
+        if is_built_cell and any(id(part) in stale for _, part in cell.cells_and_names()):
+            vars(cell)["_create_time"] = time.time_ns()  # It is a part of each graph's key.
+            cell.phase_cache.clear()

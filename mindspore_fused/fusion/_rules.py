@@ -1,0 +1,152 @@
+"""Which cells are fused, and into what."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Callable
+
+import mindspore as ms
+from mindspore import mint, nn
+
+from mindspore_fused import nn as fused_nn
+from mindspore_fused._runtime import is_on_cpu, why_no_kernels
+from mindspore_fused.fusion import _expanded, _grafts
+from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, grafted
+
+Builder = Callable[[Any], Any]
+Rule = Callable[[Any], Outcome]
+
+_builders: dict[type, Builder] = {}
+
+
+def register_fusion(cell_type: type, builder: Builder) -> None:
+    """Teaches `fuse` a class. `builder(cell)` returns a Cell that computes the same from the same
+    Parameter objects, or None to leave the cell alone."""
+    if not (isinstance(cell_type, type) and issubclass(cell_type, nn.Cell)):
+        raise TypeError(f"cell_type must be a subclass of Cell, not {cell_type!r}")
+    if not callable(builder):
+        raise TypeError(f"builder must be callable, not {type(builder).__name__}")
+    _builders[cell_type] = builder
+
+
+def _registered(cell: nn.Cell) -> Outcome:
+    names = [(p, p.name) for p in cell.get_parameters()]
+    try:
+        replacement = _builders[type(cell)](cell)
+    finally:
+        for parameter, name in names:  # Adopting a Cell renames its Parameters.
+            parameter.name = name
+    if replacement is None:
+        return Skip("its builder declined")
+    owner = f"the builder for {type(cell).__name__}"
+    if not isinstance(replacement, nn.Cell):
+        raise TypeError(f"{owner} must return a Cell or None, not {type(replacement).__name__}")
+    if any(part is cell for _, part in replacement.cells_and_names()):
+        raise ValueError(f"{owner} must not return or wrap the cell itself")
+    known = {id(parameter) for parameter, _ in names}
+    if added := [p.name for p in replacement.get_parameters() if id(p) not in known]:
+        raise ValueError(f"{owner} made Parameters that no optimizer or checkpoint knows: {added}")
+    parts = {id(part) for _, part in cell.cells_and_names()}
+    for _, part in replacement.cells_and_names():
+        if id(part) not in parts:
+            part.add_flags(**{**cell.get_flags(), "training": cell.training})
+    new_class = grafted(_grafts.Replaced, type(cell))
+    return Change(type(replacement).__name__, new_class, {"_fused_replacement": replacement})
+
+
+def _become(new_class: type, cell: nn.Cell) -> Outcome:
+    return Change(new_class.__name__, new_class)
+
+
+def _graft(description: str, fused: Any, cell: Any, **attributes: Any) -> Outcome:
+    names = [list(inspect.signature(owner.construct).parameters) for owner in (fused, type(cell))]
+    if names[0] != names[1]:
+        return Skip("this version of its class takes other arguments")
+    return Change(description, grafted(fused, type(cell)), attributes)
+
+
+def _mindcv_attention(cell: Any) -> Outcome:
+    if not isinstance(cell.attn_drop, nn.Dropout):
+        return Skip("its attn_drop is no Dropout")
+    return _graft("attention", _grafts.MindcvAttention, cell, _fused_scale=float(cell.scale))
+
+
+def _mindone_bert_attention(cell: Any) -> Outcome:
+    if cell.is_decoder or cell.position_embedding_type != "absolute":
+        return Skip("a decoder's cache and relative positions are not fused")
+    return _graft("attention", _grafts.MindoneBertAttention, cell)
+
+
+def _name(cell_type: type) -> str:
+    return f"{cell_type.__module__}.{cell_type.__qualname__}"
+
+
+_BERT = "mindone.transformers.models.bert.modeling_bert"
+# By name, so that no other library is imported.
+_RULES: dict[str, Rule] = {
+    _name(nn.LayerNorm): partial(_become, fused_nn.LayerNorm),
+    _name(nn.MultiheadAttention): partial(_become, fused_nn.MultiheadAttention),
+    _name(nn.TransformerEncoderLayer): partial(_become, fused_nn.TransformerEncoderLayer),
+    _name(nn.GELU): partial(_graft, "GELU", _grafts.StockGELU),
+    _name(mint.nn.GELU): partial(_graft, "GELU", _grafts.MintGELU),
+    _name(mint.nn.LayerNorm): partial(_graft, "LayerNorm", _grafts.MintLayerNorm),
+    "mindcv.models.vit.Attention": _mindcv_attention,
+    f"{_BERT}.BertSelfAttention": _mindone_bert_attention,
+    f"{_BERT}.BertSdpaSelfAttention": _mindone_bert_attention,
+}
+_WITHOUT_CPU_KERNEL = (mint.nn.GELU, mint.nn.LayerNorm, mint.nn.functional.gelu)
+
+
+def _if_faster(change: Outcome, stock: Any) -> Outcome:
+    """Our fallbacks beat neither MindSpore's own fused ops nor its plain chains."""
+    cause = why_no_kernels()
+    is_needed = is_on_cpu() and stock in _WITHOUT_CPU_KERNEL
+    if cause is None or is_needed or isinstance(change, Skip):
+        return change
+    return Skip(f"it would be no faster, since {cause}")
+
+
+def _for_class(cell: nn.Cell) -> Outcome | None:
+    kind = type(cell)
+    if isinstance(cell, Fused) or kind.__module__.startswith("mindspore_fused."):
+        return None
+    bases = [base for base in kind.__mro__ if base in _builders or _name(base) in _RULES]
+    if bases and "construct" in vars(cell):
+        return Skip("it has a construct of its own")
+    if kind in _builders:
+        return _registered(cell)
+    if _name(kind) in _RULES:
+        return _if_faster(_RULES[_name(kind)](cell), kind)
+    if bases:
+        return Skip(f"a subclass of {bases[0].__name__} may compute something else")
+    outcome = _expanded.recognise(cell)
+    is_gelu = isinstance(outcome, Change) and "_fused_form" in outcome.attributes
+    return _if_faster(outcome, kind) if outcome and is_gelu else outcome
+
+
+def _for_function(name: str, held: Any) -> Outcome | None:
+    function, form = held, "none"
+    if type(held) is partial and not held.args and set(held.keywords) <= {"approximate"}:
+        function, form = held.func, held.keywords.get("approximate", "none")
+    elif type(held) is ms.ops.GeLU:
+        function, form = ms.ops.gelu, "tanh"
+    if function is not ms.ops.gelu and function is not mint.nn.functional.gelu:
+        return None
+    if form not in ("none", "tanh"):
+        return None
+    ours = _grafts.tanh_gelu if form == "tanh" else _grafts.gelu
+    return _if_faster(Change("GELU", None, {name: ours}), function)
+
+
+def changes_for(cell: nn.Cell) -> Iterator[tuple[str, Outcome]]:
+    """For the cell itself, under the name "", and then for the functions that it holds."""
+    if outcome := _for_class(cell):
+        yield "", outcome
+    # An encoder layer reads its activation to learn which one to fuse.
+    for name, held in (
+        [] if isinstance(cell, nn.TransformerEncoderLayer) else list(vars(cell).items())
+    ):
+        if outcome := _for_function(name, held):
+            yield name, outcome

@@ -1,0 +1,108 @@
+"""A transformer's encoder layer."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import mindspore as ms
+from mindspore import Tensor, nn
+
+from mindspore_fused import ops
+from mindspore_fused._runtime import can_bypass, leaf_for_rewriting, staged
+from mindspore_fused.nn._attention import MultiheadAttention, linear
+from mindspore_fused.nn._layers import GELU, LayerNorm
+
+
+@leaf_for_rewriting
+class TransformerEncoderLayer(nn.TransformerEncoderLayer):
+    """Stock's arguments, Parameters and results. Attention is fused unless it must drop out."""
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | nn.Cell | Callable[[Tensor], Tensor] = "relu",
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        dtype: Any = ms.float32,
+    ) -> None:
+        is_own = isinstance(activation, (nn.ReLU, nn.GELU, GELU)) or activation is ops.gelu
+        super().__init__(
+            d_model,
+            nhead,
+            dim_feedforward=dim_feedforward,
+            dropout=dropout,
+            activation="gelu" if is_own else activation,  # Stock documents Cells, but refuses them.
+            layer_norm_eps=layer_norm_eps,
+            batch_first=batch_first,
+            norm_first=norm_first,
+            dtype=dtype,
+        )
+        if is_own:
+            self.activation = self.activation1 = activation
+        self.self_attn.__class__ = MultiheadAttention
+        self.norm1.__class__ = self.norm2.__class__ = LayerNorm
+
+    def construct(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        if self.norm_first:
+            attended = self._sa_block(self.norm1(src), src_mask, src_key_padding_mask)
+            normalized, total = self._add_and_normalize("norm2", attended, src)
+            return total + self._ff_block(normalized)
+        attended = self._sa_block(src, src_mask, src_key_padding_mask)
+        x = self._add_and_normalize("norm1", attended, src)[0]
+        return self._add_and_normalize("norm2", self._ff_block(x), x)[0]
+
+    def _sa_block(self, x: Tensor, attn_mask: Any, key_padding_mask: Any) -> Tensor:
+        if _is_plain(self, "self_attn"):
+            return self.dropout1(self.self_attn._attend_to_itself(x, key_padding_mask, attn_mask))
+        return self.dropout1(self.self_attn(x, x, x, key_padding_mask, False, attn_mask)[0])
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        form = _gelu_form(self)
+        if form and _is_plain(self, "dense1"):
+            x = ops.bias_gelu(
+                linear(x, self.dense1.weight, None), self.dense1.bias, approximate=form
+            )
+        elif form:
+            x = ops.gelu(self.dense1(x), approximate=form)
+        else:
+            x = self.activation(self.dense1(x))
+        return self.dropout2(self.dense2(self.dropout(x)))
+
+    def _add_and_normalize(self, name: str, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        norm = getattr(self, name)
+        if _is_plain(self, name):
+            return ops.residual_layer_norm(x, residual, norm.gamma, norm.beta, norm.epsilon)
+        total = x + residual
+        return norm(total), total
+
+
+@staged
+def _is_plain(layer: nn.Cell, name: str) -> bool:
+    """Whether the layer may compute a part itself. Users and amp may have changed or wrapped it."""
+    part = getattr(layer, name)
+    if name.startswith("norm"):
+        is_as_built = (
+            type(part) is LayerNorm and part.begin_norm_axis == part.begin_params_axis == -1
+        )
+    elif name == "dense1":
+        is_as_built = type(part) is nn.Dense and part.has_bias and not part.activation_flag
+    else:
+        is_as_built = type(part) is MultiheadAttention
+    return is_as_built and can_bypass(part, layer)
+
+
+@staged
+def _gelu_form(layer: nn.Cell) -> str:
+    activation = layer.activation
+    if type(activation) in (nn.GELU, GELU) and can_bypass(activation, layer):
+        return str(activation.approximate)
+    return "none" if activation in (ms.ops.gelu, ops.gelu) else ""

@@ -1,0 +1,57 @@
+"""`fuse` on models that others wrote."""
+
+import re
+import sys
+
+import mindspore as ms
+import numpy as np
+import pytest
+
+import mindspore_fused as msf
+from tests.backends import BEST_CPU
+from tests.numeric import assert_all_close, assert_close, exact, normal
+from tests.processes import run
+
+pytestmark = pytest.mark.slow
+
+
+def test_minilm_example():
+    report = run(sys.executable, "examples/minilm.py", MINDSPORE_FUSED_BACKEND="native").stdout
+    assert (
+        "25 fused, 0 skipped" in report
+    )  # 13 LayerNorms, and a GELU and an attention in 6 layers.
+    differences = re.findall(r"Largest difference .*: (.*)", report)
+    assert [float(difference) < 1e-4 for difference in differences] == [True, True]
+
+
+def test_vit_logits_and_gradients(mode):
+    from mindcv.models import create_model
+
+    ms.set_seed(0)
+    rng, model = np.random.default_rng(0), create_model("vit_b_32_224", num_classes=10)
+    image, pull = normal(rng, (2, 3, 224, 224)), normal(rng, (2, 10))
+    step = ms.ops.GradOperation(get_by_list=True, sens_param=True)
+    weights = ms.ParameterTuple(model.trainable_params())
+    logits, grads = exact(model(image)), exact(step(model, weights)(image, pull))
+    report = msf.fuse(model)
+    assert (len(report.fused), report.skipped) == (25 + 12 + 12, {})
+    with BEST_CPU.running("LayerNorm", "GeluGrad", "AttentionBSHD", "AttentionGradBSHD"):
+        assert_close(model(image), logits, arithmetic=2e-5)
+        step = ms.ops.GradOperation(get_by_list=True, sens_param=True)
+        assert_all_close(step(model, weights)(image, pull), grads, arithmetic=1e-4)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_bert_attention_keeps_its_other_uses(implementation):
+    from mindone.transformers.models.bert.modeling_bert import BertAttention
+    from transformers import BertConfig
+
+    config = BertConfig(hidden_size=12, num_attention_heads=3, attn_implementation=implementation)
+    rng, cell = np.random.default_rng(0), BertAttention(config).self
+    x, other, bias = normal(rng, (2, 5, 12)), normal(rng, (2, 7, 12)), normal(rng, (2, 1, 1, 5))
+    calls = [{}, {"output_attentions": True}, {"encoder_hidden_states": other}]
+    want = [exact(cell(x, bias, **options)) for options in calls]
+    assert msf.fuse(cell).fused
+    with BEST_CPU.running("AttentionBSHD"):
+        for options, wanted in zip(calls, want):
+            assert_all_close(cell(x, bias, **options), wanted, arithmetic=2e-5)
