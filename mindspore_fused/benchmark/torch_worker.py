@@ -26,9 +26,19 @@ def clip_by_global_norm(x: Any, **_: float) -> Any:
     return torch._foreach_mul(x, 1 / max(norm.item(), 1))
 
 
+def encoder_layer(x: Any, *w: Any, heads: int) -> Any:
+    """Post-norm and batch first, with the weights in MindSpore's order."""
+    qkv = functional.linear(x, *w[0:2]).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    mixed = functional.scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2)
+    x = OPS["layer_norm"](x + functional.linear(mixed, *w[2:4]), *w[8:10])
+    hidden = functional.gelu(functional.linear(x, *w[4:6]))
+    return OPS["layer_norm"](x + functional.linear(hidden, *w[6:8]), *w[10:12])
+
+
 OPS: dict[str, Any] = {
     "ema_update": lambda shadows, x, **s: torch._foreach_lerp_(shadows, x, 1 - s["decay"]),
     "lars_update": lars_update,
+    "encoder_layer": encoder_layer,
     "clip_by_global_norm": clip_by_global_norm,
     "layer_norm": lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
     "residual_layer_norm": lambda x, residual, *affine: OPS["layer_norm"](x + residual, *affine),
