@@ -28,7 +28,7 @@ void scale(const LarsRule rule, float ratio, Span weight, Span grad, Span scaled
 
 void step(const LarsRule rule, float ratio, Span weight, Span grad, Span velocity, int64_t n) {
   for_each_vector(n, [&](int64_t i, auto count) {
-    prefetch((velocity + i).data);
+    for (Span span : {weight, grad, velocity}) prefetch((span + i).data);
     Vec w = load(weight, i, count), v = load(velocity, i, count);
     rule.step(ratio, w, load(grad, i, count), v);
     store(velocity, i, v, count);

@@ -49,6 +49,10 @@ class CpuBackend(AotBackend):
         self.library.LastError.restype = ctypes.c_char_p
         self.library.SetThreadCount(settings.thread_count())
 
+    def multiply_adds(self) -> int:
+        self.library.MultiplyAdds.restype = ctypes.c_int64
+        return int(self.library.MultiplyAdds(ctypes.c_int64(10**6)))
+
     def bind_eager(self, kernel: Kernel) -> Op:
         # Autograd and tracing see only what goes through MindSpore.
         is_recorded = is_tracing() or (kernel.gradient is not None and is_differentiating())

@@ -61,6 +61,12 @@ def backends() -> dict[str, str]:
     return lines
 
 
+def multiply_adds() -> int:
+    """Keeps the CPU's vector units busy for some milliseconds, and returns the FLOPs."""
+    backend = devices.backend_for("CPU")
+    return backend.multiply_adds() if isinstance(backend, cpu.CpuBackend) else 0
+
+
 def launches() -> int:
     """How many kernels the current device has run."""
     backend = _backend()

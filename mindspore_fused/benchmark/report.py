@@ -67,7 +67,7 @@ def _throughput(result: dict[str, Any], limits: dict[str, float]) -> str:
     if seconds is None:
         return ""
     rate = result["work"]["amount"] / seconds
-    return f"{rate:.0f} {unit}/s" + (f", {rate / limits[unit]:.0%}" if limits else "")
+    return f"{rate:.0f} {unit}/s" + (f", {rate / limits[unit]:.0%}" if limits.get(unit) else "")
 
 
 def table(report: Report) -> Table:

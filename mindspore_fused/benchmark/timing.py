@@ -11,6 +11,7 @@ from typing import Any, Callable, Protocol
 
 import numpy as np
 
+from mindspore_fused._runtime import machine
 from mindspore_fused.benchmark.mindspore_sides import MindSporeSide
 from mindspore_fused.benchmark.torch_side import TorchSide
 from mindspore_fused.benchmark.workloads import Workload
@@ -75,7 +76,7 @@ def take_turn(run: Callable[[], float]) -> float:
 
 
 def machine_limits(threads: int) -> dict[str, float]:
-    """Per second: the GB that a flat `a += b` moves, and the GFLOP of NumPy's matrix product."""
+    """Per second: the GB that a flat `a += b` moves, and the GFLOP of bare multiply-adds."""
 
     def best_of_five(run: Callable[[], Any]) -> float:
         return min(timeit.repeat(run, number=1, repeat=5))
@@ -83,6 +84,5 @@ def machine_limits(threads: int) -> dict[str, float]:
     a, b = np.ones((2, threads, 25_000_000 // threads), np.float32)
     with ThreadPoolExecutor(threads) as pool:
         adding = best_of_five(lambda: list(pool.map(np.add, a, b, a)))
-    square = np.ones((2048, 2048), np.float32)
-    multiplying = best_of_five(lambda: square @ square)
-    return {"GB": 3 * a.nbytes / adding / 1e9, "GFLOP": 2 * 2048**3 / multiplying / 1e9}
+    multiplying = best_of_five(machine.multiply_adds)
+    return {"GB": 3 * a.nbytes / adding / 1e9, "GFLOP": machine.multiply_adds() / multiplying / 1e9}
