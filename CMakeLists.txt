@@ -37,11 +37,11 @@ endfunction()
 # function compiled for one of them to another.
 add_library(msf_pool OBJECT csrc/cpu/pool.cpp)
 
+file(GLOB MSF_CPU_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+list(FILTER MSF_CPU_SOURCES EXCLUDE REGEX "/pool.cpp$")
+
 function(msf_cpu_library isa)
-  msf_kernel_library(msf_${isa}
-    csrc/cpu/attention.cpp csrc/cpu/attention_grad.cpp csrc/cpu/attention_tile.cpp
-    csrc/cpu/clip.cpp csrc/cpu/ema.cpp csrc/cpu/gelu.cpp csrc/cpu/lars.cpp
-    csrc/cpu/layer_norm.cpp csrc/cpu/matmul.cpp csrc/cpu/peak.cpp)
+  msf_kernel_library(msf_${isa} ${MSF_CPU_SOURCES})
   target_compile_options(msf_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(msf_${isa} PRIVATE msf_pool Threads::Threads)
   install(TARGETS msf_${isa} LIBRARY DESTINATION .)

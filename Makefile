@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_TOOLS = "setuptools>=77" cmake ninja pybind11
 NATIVE_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu*')
 
-.PHONY: build demo test test-slow bench lint format
+.PHONY: build demo test test-slow test-versions test-ops bench lint format
 
 build: $(VENV)/.base
 	python setup.py --quiet build_ext --inplace
@@ -19,7 +19,16 @@ test: build $(VENV)/.test
 
 # Needs Clang, an aarch64 cross-compiler and qemu-user. .ci/run shows how to get them.
 test-slow: build $(VENV)/.test $(VENV)/.models
-	python -m pytest -n 2 -m slow
+	python -m pytest -n 2 --dist loadgroup -m slow
+
+# The op suite at both ends of the supported range. Both Pythons must be on PATH.
+test-versions:
+	$(MAKE) test-ops VENV=.venv-oldest PYTHON=python3.9 MINDSPORE="mindspore==2.7.*"
+	$(MAKE) test-ops VENV=.venv-newest PYTHON=python3.12 MINDSPORE="mindspore==2.10.*"
+
+test-ops: build
+	pip install --quiet hypothesis pytest pytest-xdist pyyaml
+	python -m pytest -n 2 tests/ops $(PYTEST_OPTIONS)
 
 bench: build $(VENV)/.test
 	python -m pytest bench
@@ -36,7 +45,7 @@ format: $(VENV)/.lint
 
 $(VENV)/.base: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet $(BUILD_TOOLS)
+	$(VENV)/bin/pip install --quiet $(BUILD_TOOLS) $(MINDSPORE:%="%")
 	$(VENV)/bin/pip install --quiet --no-build-isolation --editable .
 	touch $@
 

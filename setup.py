@@ -37,7 +37,11 @@ class CMakeBuild(build_ext):
         in_tree = self.inplace or self.editable_mode
         package = (ROOT if in_tree else Path(self.build_lib).resolve()) / "mindspore_fused"
         # An editable install keeps its build tree, so that `make build` is incremental.
-        tree = ROOT / "build" / "editable" if in_tree else Path(self.build_temp).resolve()
+        tree = (
+            ROOT / "build" / sys.implementation.cache_tag
+            if in_tree
+            else Path(self.build_temp).resolve()
+        )
         options = [
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",

@@ -36,7 +36,11 @@ class Products(nn.Cell):
 class Step(nn.Cell):
     def __init__(self, layer: nn.Cell, backward: bool) -> None:
         super().__init__(auto_prefix=False)
-        self.layer, self.backward, self.weights = layer, backward, ms.ParameterTuple(layer.trainable_params())
+        self.layer, self.backward, self.weights = (
+            layer,
+            backward,
+            ms.ParameterTuple(layer.trainable_params()),
+        )
 
     def loss(self, x: ms.Tensor, dy: ms.Tensor) -> Any:
         out = self.layer(x)
@@ -69,7 +73,9 @@ def measure(torch: TorchSide, backward: bool) -> None:
     )
     weights = [p.asnumpy() for p in stock.trainable_params()]
     ms.load_param_into_net(ours, stock.parameters_dict())
-    workload: Any = SimpleNamespace(op="encoder_layer", dtype="float32", backward=backward, options={"heads": HEADS})
+    workload: Any = SimpleNamespace(
+        op="encoder_layer", dtype="float32", backward=backward, options={"heads": HEADS}
+    )
     want = torch.loaded(workload, [[x, *weights, *[dy] * backward]]).first_results()
 
     sides: dict[str, Callable[[], float]] = {"PyTorch": torch.seconds_per_call}

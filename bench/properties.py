@@ -87,7 +87,9 @@ def main() -> None:
     for workload in (full, replace(full, backward=True)):
         compare(workload.name, side(replace(workload, options={"causal": True})), side(workload))
 
-    gradients = [w for w in STANDARD if w.op in ("layer_norm", "bias_gelu", "attention") and w.backward]
+    gradients = [
+        w for w in STANDARD if w.op in ("layer_norm", "bias_gelu", "attention") and w.backward
+    ]
     sample = [*STANDARD[:2], *{w.op: w for w in reversed(gradients)}.values()]
     print("16 bits over float32")
     for workload in sample:

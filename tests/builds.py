@@ -11,6 +11,17 @@ VARIANTS = {
     "plain": {"CXX_FLAGS": "-O2"},
     "asan": {"CXX_FLAGS": f"{_CHECKED} -fsanitize=address,undefined"},
     "tsan": {"CXX_FLAGS": f"{_CHECKED} -fsanitize=thread"},
+    "clang": {"CXX_FLAGS": "-O3", "CXX_COMPILER": "clang++"},
+    "fuzz": {
+        "CXX_FLAGS": f"{_CHECKED} -fsanitize=address,undefined,fuzzer-no-link",
+        "CXX_COMPILER": "clang++",
+    },
+    "aarch64": {
+        "CXX_FLAGS": "-O3",
+        "CXX_COMPILER": "aarch64-linux-gnu-g++",
+        "SYSTEM_NAME": "Linux",
+        "SYSTEM_PROCESSOR": "aarch64",
+    },
 }
 
 

@@ -38,6 +38,12 @@ def normal(rng, shape, dtype=ms.float32, mean=0.0, std=1.0):
     return tensor(rng.normal(mean, std, shape), dtype)
 
 
+def randomized(cell, rng):
+    for p in cell.get_parameters():
+        p.set_data(normal(rng, p.shape, std=0.4))
+    return cell
+
+
 def exact(value):
     """A Tensor, or a nest of them, as float64."""
     if isinstance(value, (tuple, list)):

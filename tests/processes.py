@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -29,4 +30,7 @@ def run(*command, cwd=ROOT, check=True, timeout=900, **environment):
 
 
 def python(code, **options):
-    return run(sys.executable, "-c", PRELUDE + textwrap.dedent(code), **options)
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "script.py")  # A file, because MindSpore compiles from source text.
+        script.write_text(PRELUDE + textwrap.dedent(code))
+        return run(sys.executable, script, **{"PYTHONPATH": str(ROOT), **options})

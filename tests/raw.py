@@ -49,3 +49,22 @@ def huge_zeros(shape, dtype):
         assert _libc.mmap(at, _PIECE, access, flags, piece, 0) == at
     os.close(piece)
     return array
+
+
+class InProcess:
+    """A Device for the probes, in float32 and float16. It keeps the bits of all that they read."""
+
+    def __init__(self, library):
+        self.library, self.results = library, []
+
+    def put(self, values, dtype):
+        return np.array(values, dtype)
+
+    def get(self, tensor):
+        self.results.append(tensor.tobytes())
+        return tensor.astype(np.float64)
+
+    def run(self, kernel, inputs, outputs, writes=()):
+        results = [np.zeros(2**18 if shape is None else shape, dtype) for shape, dtype in outputs]
+        assert launch(self.library, kernel, *inputs, *results) == 0
+        return results

@@ -39,6 +39,10 @@ Args parse_args(int count, void** params, int* ranks, int64_t** shapes, const ch
     const Tensor t{{params[i], parse_dtype(dtypes[i])}, ranks[i], shapes[i]};
     require(t.rank >= 0 && std::all_of(t.dims, t.dims + t.rank, [](int64_t d) { return d >= 0; }),
             "an argument", "has a negative size");
+    // An empty tensor can name any other sizes, and strides are products of them.
+    double extent = 1;
+    for (int axis = 0; axis < t.rank; ++axis) extent *= std::max<int64_t>(t.dims[axis], 1);
+    require(extent <= 0x1p48, "an argument", "has sizes that no memory could hold");
     require(t.span.data || !t.present() || t.numel() == 0, "an argument", "has no memory");
     args.push_back(t);
   }
@@ -168,6 +172,8 @@ MSF_KERNEL(BiasGeluGrad, msf::GeluGrad(args, true),
 MSF_ATTENTION(BHSD)
 MSF_ATTENTION(BSHD)
 MSF_ATTENTION(SBHD)
+
+MSF_EXPORT int Interface() { return kInterface; }
 
 // Why this thread's last call failed.
 MSF_EXPORT const char* LastError() { return last_error; }

@@ -105,6 +105,7 @@ inline void require_count(const Args& args, size_t count) {
 inline size_t list_length(const Args& args, size_t lists, size_t others) {
   const size_t length = args.size() < others ? 0 : (args.size() - others) / lists;
   require_count(args, length * lists + others);
+  require(length <= 65536, "a list", "must hold at most 65,536 tensors");
   return length;
 }
 

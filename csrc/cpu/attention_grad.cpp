@@ -135,6 +135,7 @@ bool one_task_per_head_is_faster(int64_t key_heads) {
 }
 
 void backward(const AttentionGrad& p) {
+  if (p.queries == 0 && p.keys == 0) return;
   const int64_t key_heads = p.batch * p.kv_heads;
   if (one_task_per_head_is_faster(key_heads)) {
     return parallel_for(key_heads, [&](int64_t head) {
@@ -201,7 +202,8 @@ void bias_grad_tile(const AttentionBiasGrad& p, Range batches, Range heads, Rang
 
 void bias_backward(const AttentionBiasGrad& p) {
   if (p.bias_numel == 0) return;
-  if (p.bias.col == 0) {  // A softmax does not see what is added to a whole row.
+  // A softmax does not see what is added to a whole row.
+  if (p.bias.col == 0 || p.batch == 0 || p.queries == 0) {
     std::memset(p.dbias.span.data, 0, p.bias_numel * size_of(p.dbias.span.dtype));
     return;
   }

@@ -92,6 +92,7 @@ void backward(const GeluGrad& p, const T* x) {
 }  // namespace msf::cpu
 
 void msf::backend::run(const Gelu& p, void*) {
+  if (p.cols == 0) return;
   cpu::with_floats(p.x, [&](const auto* x) {
     *p.use_tanh ? cpu::forward<TanhForm>(p, x) : cpu::forward<ErfForm>(p, x);
   });

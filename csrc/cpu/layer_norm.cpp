@@ -133,6 +133,7 @@ void backward(const LayerNormGrad& p, const T* x) {
 }  // namespace msf::cpu
 
 void msf::backend::run(const LayerNorm& p, void*) {
+  if (p.rows == 0 || p.cols == 0) return;
   cpu::with_floats(p.x, [&](const auto* x) { cpu::forward(p, x); });
 }
 

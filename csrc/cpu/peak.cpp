@@ -1,4 +1,5 @@
-// The most arithmetic that this instruction set can do here, for the benchmark's share of the limit.
+// The most arithmetic that this instruction set can do here, for the benchmark's share of the
+// limit.
 #include "cpu/pool.h"
 #include "cpu/simd.h"
 

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from pathlib import Path
 
 from mindspore import ops
 from mindspore.ops import signature
 
 from mindspore_fused._runtime.kernel import Backend, Kernel, Op, Unavailable
-
-PACKAGE = Path(__file__).resolve().parent.parent
+from mindspore_fused._runtime.libraries import open_kernels
 
 
 class LibraryBackend(Backend):
     def __init__(self, name: str, path: Path) -> None:
-        if ":" in str(path):
-            raise Unavailable(f"MindSpore cannot load {path}: install to a path without a colon")
-        try:
-            self.library = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise Unavailable(f"{error}. Reinstall the package to rebuild it") from None
         super().__init__(name)
-        self.path = path
+        self.path, self.library = path, open_kernels(path)
 
     def _launches(self, kernel_name: str) -> int:
         counter = self.library[f"{kernel_name}Launches"]
@@ -32,6 +26,14 @@ class LibraryBackend(Backend):
 
 class AotBackend(LibraryBackend):
     """Launches through `ops.Custom`."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        if ":" in str(path):
+            raise Unavailable(f"MindSpore cannot load {path}: install to a path without a colon")
+        allowed = os.environ.get("MS_CUSTOM_AOT_WHITE_LIST")
+        if allowed is not None and not path.resolve().is_relative_to(os.path.realpath(allowed)):
+            raise Unavailable(f"MS_CUSTOM_AOT_WHITE_LIST excludes {path}. Set it to {path.parent}")
+        super().__init__(name, path)
 
     def _make_op(self, kernel: Kernel) -> Op:
         bprop = kernel.gradient(self.bind) if kernel.gradient else None

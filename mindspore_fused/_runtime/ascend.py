@@ -19,10 +19,11 @@ from mindspore._c_expression.typing import type_to_type_id
 from mindspore.ops.function.grad.grad_func import custom_vjp
 
 from mindspore_fused._runtime import ascend_glue
-from mindspore_fused._runtime.aot import PACKAGE, LibraryBackend
+from mindspore_fused._runtime.aot import LibraryBackend
 from mindspore_fused._runtime.ascend_glue import TARGETS
 from mindspore_fused._runtime.first_use import FirstUse
 from mindspore_fused._runtime.kernel import Kernel, Op, Unavailable
+from mindspore_fused._runtime.libraries import PACKAGE
 from mindspore_fused._runtime.staging import is_differentiating, is_eager, staged
 
 

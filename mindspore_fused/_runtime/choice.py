@@ -14,7 +14,7 @@ import mindspore as ms
 
 from mindspore_fused._runtime import devices, settings
 from mindspore_fused._runtime.kernel import Backend, Kernel, Op, Unavailable
-from mindspore_fused._runtime.staging import is_eager, symbol_for, symbols, without_amp
+from mindspore_fused._runtime.staging import is_eager, is_tracing, symbol_for, symbols, without_amp
 
 POLICIES = ("auto", "native", "fallback")
 
@@ -116,6 +116,10 @@ def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | str:
 
 def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
     """What runs `kernel` on these tensors. For staged code."""
+    if kernel.writes and is_tracing():
+        raise RuntimeError(
+            'a trace would run this update twice: use capture_mode="ast", the default'
+        )
     decision = _decide(kernel, tensors)
     if _dry_run.is_active:
         if isinstance(decision, str):

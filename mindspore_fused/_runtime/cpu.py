@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
-from functools import cache, partial
-from types import ModuleType
+from functools import partial
 from typing import Any
 
 import mindspore as ms
 
 from mindspore_fused._runtime import settings
-from mindspore_fused._runtime.aot import PACKAGE, AotBackend
-from mindspore_fused._runtime.kernel import Kernel, Op, Unavailable
+from mindspore_fused._runtime.aot import AotBackend
+from mindspore_fused._runtime.kernel import Kernel, Op
+from mindspore_fused._runtime.libraries import PACKAGE, host
 from mindspore_fused._runtime.staging import is_differentiating, is_tracing
 
 _DTYPE_NAMES = {ms.bool_: "bool"} | {
@@ -23,24 +22,9 @@ _DTYPE_NAMES = {ms.bool_: "bool"} | {
 _ERRORS = {1: ValueError, 2: MemoryError}  # By Status, in csrc/bindings/aot.h.
 
 
-@cache
-def _host() -> ModuleType:
-    try:
-        return importlib.import_module("mindspore_fused._host")
-    except ModuleNotFoundError:
-        is_checkout = (PACKAGE.parent / "CMakeLists.txt").exists()
-        raise Unavailable(
-            "this checkout is unbuilt. Run `make build` or `pip install -e .` in it"
-            if is_checkout
-            else "the package was installed without a C++ compiler. Install one, then reinstall"
-        ) from None
-    except ImportError as error:
-        raise Unavailable(f"{error}. Reinstall the package to rebuild it") from None
-
-
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, best first."""
-    return list(_host().instruction_sets())
+    return list(host().instruction_sets())
 
 
 class CpuBackend(AotBackend):
@@ -66,7 +50,7 @@ class CpuBackend(AotBackend):
         op = self.bind(kernel)
         outputs = kernel.host_outputs(*inputs)
         entry = ctypes.cast(getattr(self.library, kernel.name), ctypes.c_void_p).value
-        status = _host().launch(entry, inputs + outputs, _DTYPE_NAMES)
+        status = host().launch(entry, inputs + outputs, _DTYPE_NAMES)
         if status is None:  # Nothing ran: a tensor is strided, or has no memory yet.
             return op(*inputs)
         if status != 0:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mindspore_fused._runtime.aot import PACKAGE, AotBackend
+from mindspore_fused._runtime.aot import AotBackend
 from mindspore_fused._runtime.first_use import FirstUse
 from mindspore_fused._runtime.kernel import Kernel, Unavailable
+from mindspore_fused._runtime.libraries import PACKAGE
 
 _LARGEST_HEAD = 128
 

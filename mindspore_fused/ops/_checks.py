@@ -17,6 +17,7 @@ INTEGERS = (
     ms.bool_,
     *[getattr(ms, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)],
 )
+MAX_TENSORS = 65536  # As in csrc/core/tensor.h.
 TENSORS = (ms.Tensor, TensorSpec)
 
 Shape = tuple[int, ...]
@@ -94,6 +95,10 @@ def positive_scalar(name: str, value: Any) -> float | None:
 def require_list(name: str, tensors: Any) -> None:
     if not isinstance(tensors, (tuple, list)):
         raise TypeError(f"{name} must be a tuple or list of Tensors, not {_kind(tensors)}")
+    if len(tensors) > MAX_TENSORS:
+        raise ValueError(
+            f"{name} has {len(tensors)} tensors, and a call takes {MAX_TENSORS}: split it"
+        )
     for i, tensor in enumerate(tensors):
         if not isinstance(tensor, TENSORS):
             raise TypeError(f"{name}[{i}] must be a Tensor, not {_kind(tensor)}")

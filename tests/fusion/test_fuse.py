@@ -12,8 +12,7 @@ from mindspore_fused import _reference as reference
 from mindspore_fused.fusion import _rules
 from tests.backends import BEST_CPU
 from tests.fusion import converted
-from tests.nn.test_blocks import randomized
-from tests.numeric import assert_all_close, assert_close, exact, normal
+from tests.numeric import assert_all_close, assert_close, exact, normal, randomized
 
 X = normal(np.random.default_rng(0), (2, 5, 12))
 KERNELS = ("LayerNorm", "ResidualLayerNorm", "Gelu", "AttentionBSHD")

@@ -18,6 +18,8 @@ BUILDS = [
     *[(library, "asan") for library in (*CPUS, "cuda_emulated", "ascend_emulated")],
     (CPUS[0], "tsan"),
     ("cuda_emulated", "tsan"),
+    *[(library, "clang") for library in CPUS],
+    ("baseline", "aarch64"),
 ]
 
 
@@ -31,7 +33,8 @@ def is_promised(library, dtype, op, *args):
 @pytest.mark.parametrize(("library", "variant"), BUILDS)
 def test_edges(library, variant):
     threads = ["3"] * (library in CPUS)
-    command = [built("driver", variant), built(f"msf_{library}", variant), *threads]
+    qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"] * (variant == "aarch64")
+    command = [*qemu, built("driver", variant), built(f"msf_{library}", variant), *threads]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         for dtype in TOLERANCE:
             for op, *args in EDGES:

@@ -12,7 +12,15 @@ from hypothesis import strategies as st
 import mindspore_fused as msf
 from mindspore_fused.nn._attention import say_once_that_attention_is_slow
 from tests.backends import BEST_CPU
-from tests.numeric import assert_all_close, assert_close, exact, generators, normal, tensor
+from tests.numeric import (
+    assert_all_close,
+    assert_close,
+    exact,
+    generators,
+    normal,
+    randomized,
+    tensor,
+)
 
 torch = pytest.importorskip("torch", reason="PyTorch 2.13 needs Python 3.10")
 pytestmark = pytest.mark.filterwarnings(
@@ -21,12 +29,6 @@ pytestmark = pytest.mark.filterwarnings(
 
 TORCH_NAMES = {"dense": "linear", "gamma": "weight", "beta": "bias"}
 LAYER_KERNELS = ("AttentionSBHD", "ResidualLayerNorm", "Gelu")
-
-
-def randomized(cell, rng):
-    for p in cell.get_parameters():
-        p.set_data(normal(rng, p.shape, std=0.4))
-    return cell
 
 
 def torch_name(name):
@@ -53,12 +55,8 @@ def mask(rng, kind, shape):
 
 
 masks = st.sampled_from([None, "bool", "float"])
-flags = st.fixed_dictionaries(
-    dict.fromkeys(
-        "bias add_bias_kv add_zero_attn batch_first other_widths batched self per_head weights mean".split(),  # noqa: SIM905
-        st.booleans(),
-    )
-)
+FLAGS = ("bias", "add_bias_kv", "add_zero_attn", "batch_first", "other_widths", "batched", "self")
+flags = st.fixed_dictionaries(dict.fromkeys((*FLAGS, "per_head", "weights", "mean"), st.booleans()))
 
 
 @given(flags, masks, masks, generators)

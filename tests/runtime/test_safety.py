@@ -1,0 +1,181 @@
+"""What a week-long job relies on."""
+
+import ctypes
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import mindspore as ms
+import numpy as np
+import pytest
+
+from mindspore_fused import _reference as reference
+from mindspore_fused import ops
+from mindspore_fused._probes import Probe
+from tests.backends import BEST_CPU
+from tests.numeric import assert_close, exact, normal, parameter, tensor
+from tests.processes import python
+from tests.raw import InProcess, launch
+
+LIST = (5, 300001, 70000)
+THREADED = [
+    *[(op, LIST) for op in ("ema", "lars", "clip")],
+    ("layer_norm", 700, 300),
+    ("gelu", 300, 500),
+    ("attention", 32, "BHSD", (300,), (200, 300)),
+    ("attention", 16, "BSHD", (100, 90), (100, 90), 1, True, 9),
+]
+
+
+def bits_of(library, cases=THREADED):
+    """Every result of the probes, which also check them."""
+    device = InProcess(library)
+    for op, *args in cases:
+        getattr(Probe(device, "float32"), op)(*args)
+    return device.results
+
+
+def test_same_bits_at_any_thread_count(cpu_backend):
+    library, found = cpu_backend.backend.library, []
+    try:
+        for threads in (1, 2, 7):
+            library.SetThreadCount(threads)
+            found.append(bits_of(library))
+    finally:
+        library.SetThreadCount(0)
+    assert found[0] == found[1] == found[2]
+
+
+def test_kernels_from_several_threads():
+    library = BEST_CPU.backend.library
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(bits_of, [library] * 4)) == [bits_of(library)] * 4
+
+
+def test_ops_from_several_python_threads():
+    def work(seed):
+        x, shadow = normal(np.random.default_rng(seed), (300, 500)), parameter(np.zeros((300, 500)))
+        for _ in range(10):
+            ops.ema_update([shadow], [ops.layer_norm(x, 500)], 0.5)
+        assert_close(shadow, reference.layer_norm(exact(x))[0] * (1 - 0.5**10))
+
+    with BEST_CPU.running("EmaUpdate", "LayerNorm"), ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def test_use_after_fork():
+    """Some children are born while the pool is at work."""
+    python(
+        """
+        import os, threading
+        from tests.runtime.test_safety import BEST_CPU, THREADED, bits_of
+        library, is_done = BEST_CPU.backend.library, False
+        want = bits_of(library, THREADED[:1])
+        def keep_busy():
+            while not is_done:
+                bits_of(library, THREADED[:1])
+        thread = threading.Thread(target=keep_busy)
+        thread.start()
+        statuses = []
+        for _ in range(10):
+            if (child := os.fork()) == 0:
+                os._exit(bits_of(library, THREADED[:1]) != want)
+            statuses.append(os.waitpid(child, 0)[1])
+        is_done = True
+        assert statuses == [0] * 10
+        """,
+        timeout=120,
+        MINDSPORE_FUSED_THREADS="4",
+    )
+
+
+def test_clean_exit_with_work_in_flight():
+    done = python(
+        """
+        model = ms.nn.SequentialCell(ms.nn.Dense(512, 512), ms.nn.LayerNorm((512,)))
+        ema, report = msf.nn.EMA(model), msf.fuse(model)
+        ema.update()
+        unread = [model(ms.ops.ones((2000, 512))) for _ in range(5)]
+        """,
+        timeout=120,
+        MINDSPORE_FUSED_THREADS="4",
+    )
+    assert "Error" not in done.stderr
+    assert "terminate" not in done.stderr
+
+
+@pytest.mark.parametrize("mode", ["PYNATIVE_MODE", "GRAPH_MODE"])
+def test_no_growth_over_10000_steps(mode):
+    done = python(f"""
+        import resource
+        ms.set_context(mode=ms.{mode})
+        w, v, s = (ms.Parameter(np.ones((1, 1, 8, 8), np.float32), name) for name in "wvs")
+        class Step(ms.nn.Cell):
+            def construct(self, rate):
+                g = msf.ops.gelu(msf.ops.layer_norm(msf.ops.attention(w, w, w), 8))
+                msf.ops.lars_update((w,), msf.ops.clip_by_global_norm((g,)), (v,), rate)
+                msf.ops.ema_update((s,), (w,), rate)
+                return g
+        def peak_after(steps, step=Step()):
+            for i in range(steps):
+                step(ms.Tensor(1 / (i + 2))).asnumpy()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        warm = peak_after(1000)
+        print(peak_after(10000) - warm)
+    """)
+    assert int(done.stdout.split()[-1]) < 2000  # In kB, so 200 bytes a step would fail.
+
+
+def test_floating_point_state_is_left_alone(cpu_backend):
+    libm, library = ctypes.CDLL("libm.so.6"), cpu_backend.backend.library
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+    x, y = np.random.default_rng(0).standard_normal((2, 300, 500), np.float32)
+    x[0, :3] = 1e-40, np.inf, 3e38
+    eps, before, after = (
+        np.array(1e-5, np.float32),
+        *(ctypes.create_string_buffer(64) for _ in "ab"),
+    )
+    assert launch(library, "LayerNorm", x, None, None, eps, y) == 0
+    want = y.tobytes()
+    libm.fesetround(upward)
+    try:
+        libm.feclearexcept(-1)
+        libm.fegetenv(before)
+        launch(library, "LayerNorm", x, None, None, eps, y)
+        libm.fegetenv(after)
+    finally:
+        libm.fesetround(0)
+    assert after.raw == before.raw
+    assert y.tobytes() == want
+
+
+def test_allocation_failure_is_an_error():
+    done = python("""
+        import resource
+        from tests.backends import BEST_CPU
+        from tests.raw import huge_zeros, launch
+        library, row = BEST_CPU.backend.library, huge_zeros((1, 2**30), np.float16)
+        pages = int(open("/proc/self/statm").read().split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**30, -1))
+        assert launch(library, "LayerNorm", row, None, None, 1e-5, row) == 2
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        assert msf.ops.gelu(x).asnumpy()[0] > 0.84
+    """)
+    assert "LayerNorm: out of memory" in done.stderr
+
+
+def test_limit_on_tensors_in_a_call():
+    one = np.ones(1, np.float32)
+    shadows, library = list(np.zeros((65537, 1), np.float32)), BEST_CPU.backend.library
+    assert launch(library, "EmaUpdate", *shadows, *[one] * 65537, 1.0, one) == 1
+    assert not np.any(shadows)
+    assert launch(library, "EmaUpdate", *shadows[1:], *[one] * 65536, 1.0, one) == 0
+    assert np.all(shadows[1:])
+    with pytest.raises(ValueError, match="x has 65537 tensors, and a call takes 65536"):
+        ops.clip_by_global_norm([tensor([1])] * 65537)
+
+
+def test_empty_tensor_with_absurd_sizes(cpu_backend):
+    empty = np.zeros((0, 2**40), np.float32)
+    assert launch(cpu_backend.backend.library, "LayerNorm", empty, None, None, 1e-5, empty) == 0
+    empty = np.zeros((0, 2**50), np.float32)
+    assert launch(cpu_backend.backend.library, "LayerNorm", empty, None, None, 1e-5, empty) == 1

@@ -1,0 +1,93 @@
+"""Each way to install, into a clean environment outside the checkout."""
+
+import shutil
+import sys
+import tarfile
+import zipfile
+from functools import partial
+
+import pytest
+
+from tests.processes import ROOT, run
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
+
+
+class Sandbox:
+    def __init__(self, home):
+        self.home, self.bin, self.source = home, home / "venv" / "bin", home / "source"
+        self.run = partial(run, cwd=home, MINDSPORE_FUSED_CUDA="0")
+        self.run(sys.executable, "-m", "venv", "venv")
+        self.run(self.bin / "pip", "install", "build")
+        # The working tree, not the last commit.
+        for name in run(
+            "git", "ls-files", "--cached", "--others", "--exclude-standard"
+        ).stdout.split():
+            if (ROOT / name).exists():
+                (self.source / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(ROOT / name, self.source / name)
+        git = ["git", "-C", self.source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
+            self.run(*git, *command)
+
+    def install(self, what, **options):
+        self.run(self.bin / "pip", "uninstall", "--yes", "mindspore-fused")
+        return self.run(self.bin / "pip", "install", "--no-cache-dir", what, **options)
+
+    def distribution(self, kind):
+        self.run(self.bin / "python", "-m", "build", f"--{kind}", "--outdir", kind, self.source)
+        return next((self.home / kind).iterdir())
+
+    def assert_kernels_pass(self):
+        checked = self.run(self.bin / "mindspore-fused", "check", MINDSPORE_FUSED_BACKEND="native")
+        assert "fallback" not in checked.stdout
+
+
+@pytest.fixture(scope="module")
+def sandbox(tmp_path_factory):
+    home = tmp_path_factory.mktemp("install")
+    yield Sandbox(home)
+    shutil.rmtree(home)
+
+
+def test_sdist(sandbox):
+    sdist = sandbox.distribution("sdist")
+    with tarfile.open(sdist) as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    assert {str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*.*")} <= held
+    sandbox.install(sdist)
+    sandbox.assert_kernels_pass()
+
+
+def test_wheel(sandbox):
+    wheel = sandbox.distribution("wheel")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"py.typed", "LICENSE"} <= {name.rpartition("/")[2] for name in archive.namelist()}
+    sandbox.install(wheel)
+    sandbox.assert_kernels_pass()
+
+
+def test_git_url(sandbox):
+    sandbox.install(f"git+{sandbox.source.as_uri()}")
+    sandbox.assert_kernels_pass()
+
+
+def test_without_a_compiler(sandbox):
+    sandbox.install(f"git+{sandbox.source.as_uri()}", CXX="no-such-compiler")
+    checked = sandbox.run(sandbox.bin / "mindspore-fused", "check")
+    assert " 0 ran on kernels" in checked.stdout
+    assert checked.stderr.count("installed without a C++ compiler") == 1
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"CXXFLAGS": "-Dparallel_for=+"}, "error: "),
+        ({"MINDSPORE_FUSED_CUDA": "yes"}, "MINDSPORE_FUSED_CUDA must be 0 or 1"),
+        ({"MINDSPORE_FUSED_ASCEND": "1", "ASCEND_HOME_PATH": ""}, "needs the CANN toolkit"),
+    ],
+)
+def test_failed_build_fails_the_install(sandbox, environment, message):
+    done = sandbox.install(f"git+{sandbox.source.as_uri()}", check=False, **environment)
+    assert done.returncode != 0
+    assert message in done.stdout + done.stderr
