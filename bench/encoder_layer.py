@@ -1,4 +1,4 @@
-"""Times a BERT-base encoder layer: ours, stock's in both modes, PyTorch's, and its products alone."""
+"""Times a BERT-base encoder layer: ours, stock's in both modes, PyTorch's, and its products."""
 
 from __future__ import annotations
 

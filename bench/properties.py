@@ -1,4 +1,4 @@
-"""Ratios that should hold on any machine: eager costs, scaling, causal attention, 16 bits, denormals."""
+"""Ratios that should hold anywhere: eager costs, scaling, causal attention, 16 bits, denormals."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Calls entry points on random inputs, and compares what they give with the float64 reference.
 
-A `Device` says how to reach the entry points. So the same probes serve the check on first use, a GPU
-without MindSpore, and the sanitizers. Like `_reference`, this file needs only NumPy.
+A `Device` says how to reach the entry points. So the same probes serve the check on first use, a
+GPU without MindSpore, and the sanitizers. Like `_reference`, this file needs only NumPy.
 """
 
 from __future__ import annotations

@@ -92,7 +92,8 @@ def _launcher(kernel: Kernel, writes: Sequence[bool], glue: Any) -> Op:
             map(str, [name, len(dtypes), *map(type_to_type_id, dtypes), *slots])
         )
 
-    def launch_now(slots: Any, dtypes: Any, written: Any, read: Any) -> tuple[Tensor, ...]:
+    def launch_now(layout: Any, written: Any, read: Any) -> tuple[Tensor, ...]:
+        slots, dtypes = layout
         tensors = written + [t.contiguous() for t in read]  # A launch takes memory as it lies.
         shapes = module.output_shapes(name, slots, [t.shape for t in tensors], len(dtypes))
         outputs = [mint.empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes)]
@@ -103,7 +104,7 @@ def _launcher(kernel: Kernel, writes: Sequence[bool], glue: Any) -> Op:
         others, layout = plan(args)
         tensors = [args[i] if isinstance(args[i], Tensor) else _on_device(args[i]) for i in others]
         if is_eager():
-            outputs = launch_now(*layout, [args[i] for i in targets], tensors)
+            outputs = launch_now(layout, [args[i] for i in targets], tensors)
         else:
             outputs = graph_op(layout, *[args[i] for i in leading], tuple(tensors))
         return outputs if is_multi else outputs[0]

@@ -29,6 +29,6 @@ def load() -> CudaBackend:
     path = PACKAGE / "libmsf_cuda.so"
     if not path.exists():
         raise Unavailable(
-            "the CUDA kernels were not built. Reinstall with MINDSPORE_FUSED_CUDA=1 and nvcc on PATH"
+            "the CUDA kernels were not built. Reinstall with nvcc and MINDSPORE_FUSED_CUDA=1"
         )
     return CudaBackend("cuda", path)

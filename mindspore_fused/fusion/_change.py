@@ -31,7 +31,12 @@ class Fused:
     """Its subclasses hold a `construct` for a foreign class, whose own is `_original_construct`."""
 
 
+def graft(fused: type, cell: Any) -> type:
+    """The class that `cell` gets."""
+    return _grafted(fused, cell.__class__)
+
+
 @cache
-def grafted(fused: type, onto: Any) -> type:
+def _grafted(fused: type, onto: Any) -> type:
     members = {"_original_construct": onto.construct, "__module__": fused.__module__}
     return leaf_for_rewriting(type(f"Fused{onto.__name__}", (fused, onto), members))

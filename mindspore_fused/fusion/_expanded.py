@@ -17,7 +17,7 @@ from mindspore_fused import _reference as reference
 from mindspore_fused._probes import relative_error
 from mindspore_fused.fusion import _grafts
 from mindspore_fused.fusion._algebra import Formula, atom
-from mindspore_fused.fusion._change import Change, Outcome, Skip, grafted
+from mindspore_fused.fusion._change import Change, Outcome, Skip, graft
 from mindspore_fused.fusion._reading import Reader, Unreadable
 
 _X = atom("x")
@@ -43,28 +43,28 @@ def recognise(cell: nn.Cell) -> Outcome | None:
     except Unreadable:
         return None
 
-    names = {factor[0] for factor, _ in formula.factors()}
+    def confirmed(name: str, fused: type, fault: str | None, **settings: Any) -> Outcome:
+        if fault:
+            return Skip(f"it has the structure of a {name}, but {fault}")
+        attributes = {f"_fused_{key}": value for key, value in settings.items()}
+        return Change(f"{name}, from small ops", graft(fused, cell), attributes, True)
+
     if form := _GELUS.get(formula.skeleton()):
-        name, graft, attributes = "GELU", _grafts.ExpandedGELU, {"_fused_form": form}
         fault = _probe(cell, 24, partial(reference.gelu, approximate=form))
-    elif found := _as_layer_norm(formula, reader.tensors):
-        name, graft = "LayerNorm", _grafts.ExpandedLayerNorm  # type: ignore[assignment]
-        attributes = dict(zip(("_fused_weight", "_fused_bias", "_fused_eps"), found))
-        weight, bias = (None if t is None else t.asnumpy().astype(np.float64) for t in found[:2])
-        width = next((t.size for t in (weight, bias) if t is not None), 24)
-        fault = _probe(
-            cell, width, partial(reference.layer_norm, weight=weight, bias=bias, eps=found[2])
-        )
-    elif "erf" in names or (
-        names & {"mean", "other mean"} and any(p % 1 for _, p in formula.factors())
-    ):
+        return confirmed("GELU", _grafts.ExpandedGELU, fault, dtypes=dtypes, form=form)
+    if found := _as_layer_norm(formula, reader.tensors):
+        weight, bias, eps = found
+        arrays = [None if t is None else t.asnumpy().astype(np.float64) for t in (weight, bias)]
+        width = next((array.size for array in arrays if array is not None), 24)
+        fault = _probe(cell, width, lambda x: reference.layer_norm(x, arrays[0], arrays[1], eps))
+        settings = {"dtypes": dtypes, "weight": weight, "bias": bias, "eps": eps}
+        return confirmed("LayerNorm", _grafts.ExpandedLayerNorm, fault, **settings)
+
+    names = {factor[0] for factor, _ in formula.factors()}
+    has_root = any(power % 1 for _, power in formula.factors())
+    if "erf" in names or (has_root and names & {"mean", "other mean"}):
         return Skip("it resembles a LayerNorm or GELU, but its formula differs")
-    else:
-        return None
-    if fault:
-        return Skip(f"it has the structure of a {name}, but {fault}")
-    attributes = {**attributes, "_fused_dtypes": dtypes}  # type: ignore[dict-item]
-    return Change(f"{name}, from small ops", grafted(graft, type(cell)), attributes, True)
+    return None
 
 
 def _as_layer_norm(formula: Formula, tensors: dict[int, Tensor]) -> tuple[Any, Any, float] | None:

@@ -1,7 +1,7 @@
 """Reads a small Cell's source as a formula of its input, without running it.
 
-It follows straight-line code through attributes, helper methods and child Cells. A call that it does
-not know stays in the formula as an atom, which no pattern will match.
+It follows straight-line code through attributes, helper methods and child Cells. A call that it
+does not know stays in the formula as an atom, which no pattern will match.
 """
 
 from __future__ import annotations

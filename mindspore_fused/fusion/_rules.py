@@ -13,7 +13,7 @@ from mindspore import mint, nn
 from mindspore_fused import nn as fused_nn
 from mindspore_fused._runtime import is_on_cpu, why_no_kernels
 from mindspore_fused.fusion import _expanded, _grafts
-from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, grafted
+from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, graft
 
 Builder = Callable[[Any], Any]
 Rule = Callable[[Any], Outcome]
@@ -52,7 +52,7 @@ def _registered(cell: nn.Cell) -> Outcome:
     for _, part in replacement.cells_and_names():
         if id(part) not in parts:
             part.add_flags(**{**cell.get_flags(), "training": cell.training})
-    new_class = grafted(_grafts.Replaced, type(cell))
+    new_class = graft(_grafts.Replaced, cell)
     return Change(type(replacement).__name__, new_class, {"_fused_replacement": replacement})
 
 
@@ -60,23 +60,23 @@ def _become(new_class: type, cell: nn.Cell) -> Outcome:
     return Change(new_class.__name__, new_class)
 
 
-def _graft(description: str, fused: Any, cell: Any, **attributes: Any) -> Outcome:
+def _same_call(description: str, fused: Any, cell: Any, **attributes: Any) -> Outcome:
     names = [list(inspect.signature(owner.construct).parameters) for owner in (fused, type(cell))]
     if names[0] != names[1]:
         return Skip("this version of its class takes other arguments")
-    return Change(description, grafted(fused, type(cell)), attributes)
+    return Change(description, graft(fused, cell), attributes)
 
 
 def _mindcv_attention(cell: Any) -> Outcome:
     if not isinstance(cell.attn_drop, nn.Dropout):
         return Skip("its attn_drop is no Dropout")
-    return _graft("attention", _grafts.MindcvAttention, cell, _fused_scale=float(cell.scale))
+    return _same_call("attention", _grafts.MindcvAttention, cell, _fused_scale=float(cell.scale))
 
 
 def _mindone_bert_attention(cell: Any) -> Outcome:
     if cell.is_decoder or cell.position_embedding_type != "absolute":
         return Skip("a decoder's cache and relative positions are not fused")
-    return _graft("attention", _grafts.MindoneBertAttention, cell)
+    return _same_call("attention", _grafts.MindoneBertAttention, cell)
 
 
 def _name(cell_type: type) -> str:
@@ -89,9 +89,9 @@ _RULES: dict[str, Rule] = {
     _name(nn.LayerNorm): partial(_become, fused_nn.LayerNorm),
     _name(nn.MultiheadAttention): partial(_become, fused_nn.MultiheadAttention),
     _name(nn.TransformerEncoderLayer): partial(_become, fused_nn.TransformerEncoderLayer),
-    _name(nn.GELU): partial(_graft, "GELU", _grafts.StockGELU),
-    _name(mint.nn.GELU): partial(_graft, "GELU", _grafts.MintGELU),
-    _name(mint.nn.LayerNorm): partial(_graft, "LayerNorm", _grafts.MintLayerNorm),
+    _name(nn.GELU): partial(_same_call, "GELU", _grafts.StockGELU),
+    _name(mint.nn.GELU): partial(_same_call, "GELU", _grafts.MintGELU),
+    _name(mint.nn.LayerNorm): partial(_same_call, "LayerNorm", _grafts.MintLayerNorm),
     "mindcv.models.vit.Attention": _mindcv_attention,
     f"{_BERT}.BertSelfAttention": _mindone_bert_attention,
     f"{_BERT}.BertSdpaSelfAttention": _mindone_bert_attention,

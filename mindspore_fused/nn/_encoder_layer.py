@@ -17,6 +17,8 @@ from mindspore_fused.nn._layers import GELU, LayerNorm
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """Stock's arguments, Parameters and results. Attention is fused unless it must drop out."""
 
+    activation: Any
+
     def __init__(
         self,
         d_model: int,

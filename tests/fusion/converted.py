@@ -1,4 +1,4 @@
-"""Cells in the style of models that were converted from ONNX, and cells that only look like them."""
+"""Cells in the style of models converted from ONNX, and cells that only look like them."""
 
 import math
 

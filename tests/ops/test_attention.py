@@ -148,7 +148,7 @@ KINDS = [(ms.float32, 2), (ms.float16, 64)]
 
 @pytest.fixture(params=KINDS, ids=["float32", "float16"])
 def head(request):
-    """Makes one head from a count of zero rows, or from rows of two values, repeated to its size."""
+    """Makes one head from a count of zero rows, or from rows of two values, which it repeats."""
     dtype, size = request.param
 
     def head(rows):

@@ -4,7 +4,6 @@ import ctypes
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
-import mindspore as ms
 import numpy as np
 import pytest
 
