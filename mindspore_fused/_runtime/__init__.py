@@ -9,6 +9,7 @@ from mindspore_fused._runtime.choice import (
     use_backend,
     why_no_kernels,
 )
+from mindspore_fused._runtime.cpu import empty_on_host
 from mindspore_fused._runtime.devices import is_on_cpu
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op
 from mindspore_fused._runtime.staging import (
@@ -33,6 +34,7 @@ __all__ = [
     "can_bypass",
     "choose",
     "dispatch",
+    "empty_on_host",
     "explain",
     "forget_graphs",
     "is_constant",

@@ -93,10 +93,12 @@ def _launcher(kernel: Kernel, writes: Sequence[bool], glue: Any) -> Op:
         )
 
     def launch_now(layout: Any, written: Any, read: Any) -> tuple[Tensor, ...]:
-        slots, dtypes = layout
+        (slots, dtypes), device = layout, ms.get_current_device().device_target
         tensors = written + [t.contiguous() for t in read]  # A launch takes memory as it lies.
         shapes = module.output_shapes(name, slots, [t.shape for t in tensors], len(dtypes))
-        outputs = [mint.empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes)]
+        outputs = [
+            mint.empty(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes)
+        ]
         module.launch(name, slots, tensors, len(targets), outputs)
         return tuple(outputs)
 

@@ -22,6 +22,10 @@ _DTYPE_NAMES = {ms.bool_: "bool"} | {
 _ERRORS = {1: ValueError, 2: MemoryError}  # By Status, in csrc/bindings/aot.h.
 
 
+def empty_on_host(like: ms.Tensor) -> ms.Tensor:
+    return ms.mint.empty_like(like, device="CPU")  # MindSpore 2.7 would pick Ascend.
+
+
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, best first."""
     return list(host().instruction_sets())

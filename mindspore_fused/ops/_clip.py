@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, mint, ops
+from mindspore import Tensor, ops
 
 from mindspore_fused._runtime import (
     Bind,
@@ -16,6 +16,7 @@ from mindspore_fused._runtime import (
     Kernel,
     choose,
     dispatch,
+    empty_on_host,
     leaf_for_rewriting,
     no_gradient,
     staged,
@@ -57,7 +58,7 @@ def _kernel(count: int) -> Kernel:
         lambda _, *dtypes: (*dtypes[:count], ms.float32),
         multi_output=True,
         gradient=_gradient,
-        host_outputs=lambda _, *args: (*map(mint.empty_like, args[:count]), None),
+        host_outputs=lambda _, *args: (*map(empty_on_host, args[:count]), None),
     )
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, mint, ops
+from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._runtime import (
     Choice,
     Kernel,
     choose,
     dispatch,
+    empty_on_host,
     leaf_for_rewriting,
     staged,
     without_amp,
@@ -146,7 +147,7 @@ def _scale_kernel(count: int) -> Kernel:
         "LarsScale",
         lambda *dtypes: (*dtypes[grads], ms.float32),
         multi_output=True,
-        host_outputs=lambda *args: (*map(mint.empty_like, args[grads]), None),
+        host_outputs=lambda *args: (*map(empty_on_host, args[grads]), None),
     )
 
 

@@ -121,7 +121,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::vector<int64_t*> shapes;
   std::vector<const char*> dtypes;
   for (Argument& arg : args) {
-    if (arg.elements() > 1e5) return 0;
+    // Attention's honest work is quadratic in the length, and would pass for a hang.
+    const bool is_long =
+        std::any_of(arg.dims.begin(), arg.dims.end(), [](int64_t d) { return d > 2000; });
+    if (arg.elements() > 1e5 || (arg.dims.size() == 4 && is_long && arg.elements() > 0)) return 0;
     const size_t bytes = arg.elements() * kDtypes[arg.dtype].second;
     char* values = memory.emplace_back(new char[bytes]).get();
     for (size_t i = 0; i < bytes; i += pattern.size()) pattern.copy(values + i, bytes - i);

@@ -49,9 +49,9 @@ def block(x, weight, bias, score_bias, dy):
     k, v, residual, query = [(x * 2**i / 2**i).astype(dy.dtype) for i in range(4)]
     normalized = ops.layer_norm(query, x.shape[-1:], weight)
     mixed = ops.attention(normalized, k, v, None, score_bias, causal=True, layout="BSHD")
-    y, _ = ops.residual_layer_norm(ops.bias_gelu(mixed, bias), residual, None, bias)
-    out = ops.gelu(y, approximate="tanh")
-    return (out.astype(x.dtype) * dy.astype(x.dtype)).sum(), out
+    y, total = ops.residual_layer_norm(ops.bias_gelu(mixed, bias), residual, None, bias)
+    out = ops.gelu(y, approximate="tanh").astype(x.dtype)
+    return ((out + total.astype(x.dtype)) * dy.astype(x.dtype)).sum(), out
 
 
 def block_and_gradients(x, weight, bias, score_bias, dy):
@@ -66,6 +66,7 @@ def block_reference(x, weight, bias, score_bias, dy):
     y, sum_back = reference.layer_norm(active + x, None, bias)
     out, out_back = reference.gelu(y, None, "tanh")
     dsum, _, dbias = sum_back(out_back(dy)[0])
+    dsum += dy
     dmixed, dbias_more = active_back(dsum)
     dq, dk, dv, dscore_bias = mix_back(dmixed)
     dx, dweight, _ = norm_back(dq)
