@@ -93,7 +93,7 @@ class FirstUse:
         key = (dtype, method, *args)
         if key not in self._faults:
             try:
-                with compiling(False):
+                with compiling(False), np.errstate(all="ignore"):  # A wrong kernel gives any bits.
                     getattr(Probe(self._device, dtype), method)(*args)
                 self._faults[key] = None
             except (Mismatch, RuntimeError) as error:

@@ -158,5 +158,10 @@ def _residual_fallback(
     if is_empty(input):
         return input, input
     dtype = compute_dtype(input)
-    total = cast(cast(input, dtype) + cast(residual, dtype), input.dtype)
-    return _fallback(total, weight, bias, eps), total
+    wide = cast(input, dtype) + cast(residual, dtype)
+    total = cast(wide, input.dtype)
+    if input.dtype != dtype:
+        # The rounded sum is normalised, but the two gradients meet in float32: on CPU MindSpore
+        # cannot add up bfloat16 ones.
+        wide = wide + ops.stop_gradient(cast(total, dtype) - wide)
+    return cast(_fallback(wide, weight, bias, eps), input.dtype), total

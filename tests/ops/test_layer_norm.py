@@ -10,7 +10,6 @@ from mindspore_fused import _reference as reference
 from mindspore_fused import ops
 from tests.numeric import (
     FLOATS,
-    ROUNDING,
     assert_all_close,
     assert_close,
     exact,
@@ -95,9 +94,7 @@ def test_residual_layer_norm(backend, shape, dtype, weight_kind, bias_kind, rng)
         dx, *dparameters = backward(exact(dy))
         scale, *scales = gradient_scales(exact(total))
         assert_all_close(got[2:], dparameters, scales)
-        # MindSpore rounds each of the fallback's two paths to the sum before it adds them.
-        slack = 0 if backend.is_native else ROUNDING[dtype] * np.abs(dx).max()
-        assert_all_close(got[:2], [dx + exact(dsum)] * 2, [1, 1], 4e-6 * scale + slack)
+        assert_all_close(got[:2], [dx + exact(dsum)] * 2, [1, 1], 4e-6 * scale)
 
 
 def test_float32_residual_beside_a_half_input(backend):
