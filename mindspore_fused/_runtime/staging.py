@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -153,9 +154,20 @@ def without_amp(function: Callable[..., Any], *args: Any) -> Any:
     return _call_without_amp(function, args) if is_eager() else function(*args)
 
 
+def _renew_lock() -> None:
+    global _eager_call
+    _eager_call = threading.RLock()
+
+
+# Two threads that run one eager op at once can get each other's data from MindSpore's op cache.
+_eager_call = threading.RLock()
+os.register_at_fork(after_in_child=_renew_lock)  # Its holder may not exist in the child.
+
+
 def _call_without_amp(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, True)
-    try:
-        return function(*args)
-    finally:
-        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
+    with _eager_call:
+        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, True)
+        try:
+            return function(*args)
+        finally:
+            _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)

@@ -52,10 +52,11 @@ def test_kernels_from_several_threads():
 
 def test_ops_from_several_python_threads():
     def work(seed):
-        x, shadow = normal(np.random.default_rng(seed), (300, 500)), parameter(np.zeros((300, 500)))
-        for _ in range(10):
-            ops.ema_update([shadow], [ops.layer_norm(x, 500)], 0.5)
-        assert_close(shadow, reference.layer_norm(exact(x))[0] * (1 - 0.5**10))
+        rng = np.random.default_rng(seed)
+        for width in range(500, 650):  # Threads collide most when MindSpore first meets a shape.
+            x, shadow = normal(rng, (20, width)), parameter(np.zeros((20, width)))
+            ops.ema_update([shadow], [ops.layer_norm(x, width)], 0.5)
+            assert_close(shadow, reference.layer_norm(exact(x))[0] / 2)
 
     with BEST_CPU.running("EmaUpdate", "LayerNorm"), ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
