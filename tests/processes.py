@@ -13,6 +13,8 @@ import mindspore as ms
 import numpy as np
 import mindspore_fused as msf
 x = ms.Tensor([1.0, -1.0])
+def peak_kb():  # Not getrusage(), which starts from the parent's peak.
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 

@@ -111,14 +111,13 @@ def test_variables_choose(monkeypatch):
 def test_attention_memory_is_linear():
     """The scores of 1x4x8192x64 alone would take 1,074 MB."""
     done = python("""
-        import resource
         def step(length):
             q, k, v = (ms.Tensor(np.ones((1, 4, length, 64), np.float32)) for _ in range(3))
             with msf.use_backend("native"):
                 grads = ms.grad(lambda *qkv: msf.ops.attention(*qkv), (0, 1, 2))(q, k, v)
                 assert np.allclose(grads[2].asnumpy(), 1, atol=1e-4)
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            return peak_kb() / 1024
         small = step(8)
         print(step(8192) - small)
     """)
-    assert np.float64(done.stdout.split()[-1]) < 200
+    assert 20 < np.float64(done.stdout.split()[-1]) < 200  # The inputs alone take 25.

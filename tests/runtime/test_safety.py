@@ -106,7 +106,6 @@ def test_clean_exit_with_work_in_flight():
 @pytest.mark.parametrize("mode", ["PYNATIVE_MODE", "GRAPH_MODE"])
 def test_no_growth_over_10000_steps(mode):
     done = python(f"""
-        import resource
         ms.set_context(mode=ms.{mode})
         w, v, s = (ms.Parameter(np.ones((1, 1, 8, 8), np.float32), name) for name in "wvs")
         class Step(ms.nn.Cell):
@@ -118,7 +117,7 @@ def test_no_growth_over_10000_steps(mode):
         def peak_after(steps, step=Step()):
             for i in range(steps):
                 step(ms.Tensor(1 / (i + 2))).asnumpy()
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            return peak_kb()
         warm = peak_after(1000)
         print(peak_after(10000) - warm)
     """)
