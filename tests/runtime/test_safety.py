@@ -118,7 +118,7 @@ def test_no_growth_over_10000_steps(mode):
             for i in range(steps):
                 step(ms.Tensor(1 / (i + 2))).asnumpy()
             return peak_kb()
-        warm = peak_after(1000)
+        warm = peak_after(4000)  # MindSpore keeps its last 9,000 or so eager Custom calls.
         print(peak_after(10000) - warm)
     """)
     assert int(done.stdout.split()[-1]) < 2000  # In kB, so 200 bytes a step would fail.
