@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Callable, NoReturn, Union, cast
+from typing import Any, Callable, NoReturn, Union
 
 import mindspore as ms
 
@@ -89,21 +89,26 @@ def _warn_once(cause: str) -> None:
     warnings.warn(f"mindspore_fused runs on its slower fallback: {cause}", RuntimeWarning, 2)
 
 
-def why_no_kernels() -> str | None:
-    """Why every op would take its fallback now, if it would."""
+def _current_backend() -> Backend | str:
+    """Or why every op takes its fallback now."""
     if policy() == "fallback":
         return 'the backend is set to "fallback"'
     backend = devices.backend_for(devices.current_device())
-    return str(backend) if isinstance(backend, Unavailable) else None
+    return str(backend) if isinstance(backend, Unavailable) else backend
+
+
+def why_no_kernels() -> str | None:
+    backend = _current_backend()
+    return backend if isinstance(backend, str) else None
 
 
 def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | str:
     """The backend, or the reason to fall back."""
-    if cause := why_no_kernels():
+    backend = _current_backend()
+    if isinstance(backend, str):
         if policy() == "auto":
-            _warn_once(cause)
-        return cause
-    backend = cast(Backend, devices.backend_for(devices.current_device()))
+            _warn_once(backend)
+        return backend
     # Comparing dtypes is slow, and a long list holds few distinct ones.
     dtypes = {id(dtype): dtype for dtype in [t.dtype for t in tensors if t is not None]}
     if ms.float64 in dtypes.values():
