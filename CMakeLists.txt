@@ -23,12 +23,13 @@ if(MSF_WERROR)
 endif()
 find_package(Threads REQUIRED)
 
-# A kernel library is the entry points linked against one backend.
-add_library(msf_entry_points OBJECT csrc/bindings/aot.cpp csrc/core/attention.cpp)
+# A kernel library is one backend's entry points, and what they share.
+file(GLOB MSF_CORE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp)
+add_library(msf_core OBJECT ${MSF_CORE_SOURCES})
 
 function(msf_kernel_library name)
   add_library(${name} SHARED ${ARGN})
-  target_link_libraries(${name} PRIVATE msf_entry_points)
+  target_link_libraries(${name} PRIVATE msf_core)
   # MindSpore calls dlclose() on it, which must not pull code from under sleeping threads.
   target_link_options(${name} PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 endfunction()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 import time
-from types import SimpleNamespace
 from typing import Any, Callable
 
 import mindspore as ms
@@ -15,6 +14,7 @@ import mindspore_fused as msf
 from mindspore_fused._probes import relative_error
 from mindspore_fused._runtime import machine
 from mindspore_fused.benchmark import timing
+from mindspore_fused.benchmark.torch_encoder_layer import encoder_layer
 from mindspore_fused.benchmark.torch_side import TorchSide
 
 SHAPE, HEADS, HIDDEN, ROUNDS = (2, 448, 768), 12, 3072, 9
@@ -73,10 +73,9 @@ def measure(torch: TorchSide, backward: bool) -> None:
     )
     weights = [p.asnumpy() for p in stock.trainable_params()]
     ms.load_param_into_net(ours, stock.parameters_dict())
-    workload: Any = SimpleNamespace(
-        op="encoder_layer", dtype="float32", backward=backward, options={"heads": HEADS}
-    )
-    want = torch.loaded(workload, [[x, *weights, *[dy] * backward]]).first_results()
+    sets = [[x, *weights, *[dy] * backward]]
+    torch.with_function(encoder_layer, {"heads": HEADS}, sets, backward=backward)
+    want = torch.first_results()
 
     sides: dict[str, Callable[[], float]] = {"PyTorch": torch.seconds_per_call}
     for name, layer, mode in (

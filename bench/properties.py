@@ -12,10 +12,11 @@ import mindspore as ms
 import numpy as np
 
 import mindspore_fused as msf
+from mindspore_fused._catalog import OPS
 from mindspore_fused._runtime import devices
 from mindspore_fused.benchmark import timing
 from mindspore_fused.benchmark.mindspore_sides import MindSporeSide
-from mindspore_fused.benchmark.workloads import LIST_OPS, OPS, STANDARD, Workload
+from mindspore_fused.benchmark.workloads import STANDARD, Workload
 
 Side = Callable[[], float]
 
@@ -39,8 +40,12 @@ def timed(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def of_size(op: str, rows: int, width: int) -> Workload:
-    return Workload(op, (1, 1, rows * width // 64, 64) if op == "attention" else (rows, width))
+def of_size(op: str, values: int) -> Workload:
+    """One tensor of a list, or else rows of 64."""
+    usual = Workload(op, OPS[op].cases.quick[0].shape)
+    if usual.forward.has_lists:
+        return Workload(op, (1, values))
+    return Workload(op, (*[1] * (len(usual.shape) - 2), values // 64, 64))
 
 
 def eager_ema() -> None:
@@ -76,10 +81,9 @@ def with_tiny_gradients(workload: Workload) -> Side:
 def main() -> None:
     print("Eager EMA: a NumPy loop over ours")
     eager_ema()
-    for rows, width in ((1, 64), (1, 100_032)):
-        print(f"Eager calls on {rows * width:,} values: ours over stock")
-        for op in OPS:
-            workload = of_size(op, rows, width) if op in LIST_OPS else of_size(op, width // 64, 64)
+    for values in (64, 100_032):
+        print(f"Eager calls on {values:,} values: ours over stock")
+        for workload in [of_size(name, values) for name, op in OPS.items() if op.stock]:
             compare(workload.name, side(workload, "fused eager"), side(workload, "stock eager"))
 
     print("Causal over full")
@@ -90,7 +94,8 @@ def main() -> None:
     gradients = [
         w for w in STANDARD if w.op in ("layer_norm", "bias_gelu", "attention") and w.backward
     ]
-    sample = [*STANDARD[:2], *{w.op: w for w in reversed(gradients)}.values()]
+    updates = [Workload(op, ()) for op in ("ema_update", "lars_update")]
+    sample = [*updates, *{w.op: w for w in reversed(gradients)}.values()]
     print("16 bits over float32")
     for workload in sample:
         wide = side(workload)

@@ -12,6 +12,8 @@ def contest(request):
 
 @pytest.mark.parametrize("name", ["fused compiled", "stock compiled", "stock eager", "pytorch"])
 def test_op(benchmark, contest, name, torch_side):
+    if not contest.has(name):
+        pytest.skip("the op names no such rival")
     side = contest.checked_side(name, torch_side)
     assert not isinstance(side, str), side
     benchmark.group = contest.workload.name

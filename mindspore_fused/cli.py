@@ -13,6 +13,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
+from mindspore_fused import _check
+from mindspore_fused._catalog import OPS
+from mindspore_fused._catalog._sample import FLOATS
 from mindspore_fused._runtime import machine
 from mindspore_fused.benchmark import report, timing, torch_side, workloads
 from mindspore_fused.benchmark.workloads import Workload
@@ -24,22 +27,8 @@ def _info(_: argparse.Namespace) -> int:
     return 0
 
 
-def _check(_: argparse.Namespace) -> int:
-    failures, kernel_runs = 0, 0
-    for workload in workloads.CHECKS:
-        before = machine.launches()
-        outcome = timing.Contest(workload, calls=1).checked_side("fused eager")
-        is_native = machine.launches() > before
-        kernel_runs += is_native
-        failures += isinstance(outcome, str)
-        verdict = outcome if isinstance(outcome, str) else "ok"
-        print(f"{workload.name:58}{'kernel' if is_native else 'fallback':10}{verdict}", flush=True)
-    total, distrusted = len(workloads.CHECKS), machine.first_use_faults()
-    print(f"{total - failures} of {total} match float64.", end=" ")
-    print(f"{kernel_runs} ran on kernels. Backend: {machine.describe()['backend']}")
-    for fault in distrusted:
-        print(fault)
-    return int(bool(failures or distrusted))
+def _run_check(_: argparse.Namespace) -> int:
+    return 0 if _check.run() else 1
 
 
 def _chosen_workloads(args: argparse.Namespace) -> list[Workload]:
@@ -111,13 +100,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("mindspore-fused")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="versions, device and backends").set_defaults(run=_info)
-    commands.add_parser("check", help="compare every op with float64").set_defaults(run=_check)
+    commands.add_parser("check", help="compare every op with float64").set_defaults(run=_run_check)
     bench = commands.add_parser("bench", help="time ops beside stock MindSpore and PyTorch")
     bench.set_defaults(run=_bench)
-    rivals = ("stock", "fallback", "pytorch")
+    ops, rivals = tuple(OPS), ("stock", "fallback", "pytorch")
     for flag, choices, default in (
-        ("--ops", workloads.OPS, workloads.OPS),
-        ("--dtypes", workloads.DTYPES, ("float32",)),
+        ("--ops", ops, ops),
+        ("--dtypes", FLOATS, ("float32",)),
         ("--modes", timing.MODES, timing.MODES),
         ("--against", rivals, rivals),
     ):

@@ -6,10 +6,11 @@ target_link_libraries(driver PRIVATE ${CMAKE_DL_LIBS})
 
 add_subdirectory(emulators/cuda)
 add_subdirectory(emulators/ascend)
+add_subdirectory(harness)
 
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer")
   add_executable(fuzz native/fuzz.cpp ${MSF_CPU_SOURCES})
-  target_link_libraries(fuzz PRIVATE msf_entry_points msf_pool Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(fuzz PRIVATE msf_core msf_pool Threads::Threads ${CMAKE_DL_LIBS})
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer -rdynamic)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     target_compile_options(fuzz PRIVATE -mavx2 -mfma -mf16c)

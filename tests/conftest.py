@@ -2,7 +2,7 @@ import hypothesis
 import mindspore as ms
 import pytest
 
-from tests.backends import ASCEND, BACKENDS, BEST_CPU, CPUS, FALLBACK
+from tests.backends import ASCEND, BACKENDS, BEST_CPU, CPUS, FALLBACK, Target
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -15,12 +15,32 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    explanation = "leave out the tests of emulators, and of all but the best CPU backend"
+    parser.addoption("--one-cpu-backend", action="store_true", help=explanation)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        return any(isinstance(v, Target) and v not in (FALLBACK, BEST_CPU) for v in values)
+
+    if config.getoption("--one-cpu-backend"):
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
+
+
 def _fixture_over(targets):
     return pytest.fixture(scope="session", params=targets, ids=lambda target: target.name)
 
 
 @_fixture_over(BACKENDS)
 def backend(request):
+    return request.param
+
+
+@_fixture_over([target for target in BACKENDS if target.is_native])
+def native_backend(request):
     return request.param
 
 

@@ -4,31 +4,33 @@ import ctypes
 import math
 import mmap
 import os
+from functools import cache
 
 import numpy as np
+
+from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog._sample import Spec
+from mindspore_fused._probes import calls
+from tests.backends import BEST_CPU
 
 _SCALARS = {int: np.int64, float: np.float32}
 _EXCHANGE = np.zeros(2**23, np.uint8)
 _CONTEXT = (ctypes.c_void_p * 2)(None, _EXCHANGE.ctypes.data)  # Ascend's. Others ignore it here.
 
 
-def _array(item_type, items):
-    return (item_type * len(items))(*items)
-
-
-def launch(library, kernel, *args):
+def launch(entry_points, kernel, *args):
     """Returns the status. Arguments are arrays, numbers and None: inputs, then outputs."""
-    arrays = [np.array(x, _SCALARS[type(x)]) if type(x) in _SCALARS else x for x in args]
-    shapes = [_array(ctypes.c_int64, np.shape(x)) for x in arrays]
-    return library[kernel](
-        len(arrays),
-        _array(ctypes.c_void_p, [None if x is None else x.ctypes.data for x in arrays]),
-        _array(ctypes.c_int, list(map(len, shapes))),
-        _array(ctypes.POINTER(ctypes.c_int64), shapes),
-        _array(ctypes.c_char_p, [b"none" if x is None else x.dtype.name.encode() for x in arrays]),
-        _CONTEXT,
-        None,
-    )
+    arrays = list(map(as_array, args))
+    addresses = [None if x is None else x.ctypes.data for x in arrays]
+    return entry_points.prepared(kernel, addresses, list(map(spec_of, arrays)), _CONTEXT)()
+
+
+def as_array(arg):
+    return np.array(arg, _SCALARS[type(arg)]) if type(arg) in _SCALARS else arg
+
+
+def spec_of(array):
+    return None if array is None else Spec(array.shape, array.dtype.name)
 
 
 _PIECE = 2**22
@@ -52,19 +54,37 @@ def huge_zeros(shape, dtype):
 
 
 class InProcess:
-    """A Device for the probes, in float32 and float16. It keeps the bits of all that they read."""
+    """A Device for the probes, in float32 and float16."""
 
-    def __init__(self, library):
-        self.library, self.results = library, []
+    def __init__(self, entry_points):
+        self._entry_points = entry_points
 
     def put(self, values, dtype):
         return np.array(values, dtype)
 
     def get(self, tensor):
-        self.results.append(tensor.tobytes())
         return tensor.astype(np.float64)
 
-    def run(self, kernel, inputs, outputs, writes=()):
-        results = [np.zeros(2**18 if shape is None else shape, dtype) for shape, dtype in outputs]
-        assert launch(self.library, kernel, *inputs, *results) == 0
+    def launch(self, kernel, args):
+        assert launch(self._entry_points, kernel.name, *args) == 0
+
+    def run(self, kernel, inputs, outputs):
+        floats = self._entry_points.workspace(kernel.name, [spec_of(as_array(x)) for x in inputs])
+        results = [np.zeros(floats if shape is None else shape, dtype) for shape, dtype in outputs]
+        self.launch(kernel, [*inputs, *results])
         return results
+
+
+@cache
+def recorded_calls(dtype="float32"):
+    """Each call that the catalog's variants make: the sample, the kernel and its arguments."""
+    recorded = []
+
+    class Recorder(InProcess):
+        def launch(self, kernel, args):
+            recorded.append((sample, kernel, args))
+            super().launch(kernel, args)
+
+    for sample in [variant for samples in SAMPLES.values() for variant in samples.variants]:
+        list(calls(Recorder(BEST_CPU.backend.entry_points), sample, dtype))
+    return recorded

@@ -1,10 +1,16 @@
 import json
+import re
 import sys
+from dataclasses import replace
 
+import mindspore as ms
 import numpy as np
 import pytest
 
-from mindspore_fused import cli
+from mindspore_fused import _check, cli
+from mindspore_fused._catalog import OPS
+from mindspore_fused._runtime import devices, dispatch, is_eager
+from mindspore_fused._runtime.libraries import Unavailable
 from mindspore_fused.benchmark import torch_side, workloads
 from mindspore_fused.ops import _gelu
 from tests.backends import ASCEND, BEST_CPU, CUDA
@@ -17,14 +23,66 @@ def test_info():
         assert fact in report
 
 
-@pytest.mark.parametrize(
-    ("target", "refused"), [(BEST_CPU, 0), (CUDA, 0), (ASCEND, 5)], ids=["cpu", "cuda", "ascend"]
-)
-def test_check(target, refused, capsys):
+def rows_of(report):
+    """The route of each line that passed."""
+    return dict(re.findall(r"^(.*?) *(kernel|fallback) +ok$", report, re.MULTILINE))
+
+
+@pytest.mark.parametrize("target", [BEST_CPU, CUDA, ASCEND], ids=["cpu", "cuda", "ascend"])
+def test_check(target, capsys):
     with target.selected():
         assert cli.main(["check"]) == 0
-    total = len(workloads.CHECKS)
-    assert f"{total} of {total} match float64. {total - refused} ran on" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    rows = rows_of(report)
+    for workload in workloads.CHECKS:
+        is_promised = target.backend.has(workload.forward.name) and (
+            workload.op != "attention"
+            or target.has_attention(getattr(ms, workload.dtype), workload.shape[-1])
+        )
+        assert rows[f"{workload.name}, eager"] == ("kernel" if is_promised else "fallback")
+        assert not is_promised or rows[f"{workload.name}, compiled"] == "kernel"
+    on_kernels = list(rows.values()).count("kernel")
+    assert f"{len(rows)} of {len(rows)} match float64. {on_kernels} ran on" in report
+    assert rows["lars: 5 variants in float16"] == "kernel"
+
+
+@pytest.fixture
+def few_checks(monkeypatch):
+    monkeypatch.setattr(workloads, "CHECKS", [workloads.Workload("gelu", (3, 5), backward=True)])
+    monkeypatch.setattr(_check, "SAMPLES", {})
+
+
+@pytest.mark.filterwarnings("ignore:mindspore_fused runs on")
+def test_check_fails_without_kernels(few_checks, monkeypatch, capsys):
+    monkeypatch.setattr(devices, "loaded", {"CPU": Unavailable("the library is missing")})
+    assert cli.main(["check"]) == 1
+    assert "No kernel ran: the library is missing" in capsys.readouterr().out
+
+
+def test_check_of_the_fallback_alone(monkeypatch, capsys):
+    monkeypatch.setenv("MINDSPORE_FUSED_BACKEND", "fallback")
+    before = BEST_CPU.backend.launches("Gelu")
+    assert cli.main(["check"]) == 0
+    assert set(rows_of(capsys.readouterr().out).values()) == {"fallback"}
+    assert BEST_CPU.backend.launches("Gelu") == before
+
+
+@pytest.mark.parametrize(
+    ("is_right", "fault"), [(True, "Gelu did not run"), (False, "off by")], ids=["idle", "wrong"]
+)
+def test_check_sees_a_fault_of_compiled_calls_alone(
+    few_checks, monkeypatch, capsys, is_right, fault
+):
+    def faulty_in_a_graph(op, fallback, x, *rest):
+        if is_eager():
+            return dispatch(op, fallback, x, *rest)
+        return fallback(x, *rest) if is_right else dispatch(op, fallback, x, *rest) * 2
+
+    monkeypatch.setattr(_gelu, "dispatch", faulty_in_a_graph)
+    assert cli.main(["check"]) == 1
+    eager, compiled, *_ = capsys.readouterr().out.splitlines()
+    assert eager.endswith(" ok")
+    assert fault in compiled
 
 
 @pytest.fixture
@@ -32,8 +90,7 @@ def wrong_gelu(monkeypatch):
     monkeypatch.setattr(_gelu, "dispatch", lambda op, fallback, x, *_: x * 1)
 
 
-def test_check_fails_on_a_wrong_result(wrong_gelu, monkeypatch, capsys):
-    monkeypatch.setattr(workloads, "CHECKS", [workloads.Workload("gelu", (3, 5))])
+def test_check_fails_on_a_wrong_result(wrong_gelu, few_checks, capsys):
     assert cli.main(["check"]) == 1
     assert "off by" in capsys.readouterr().out
 
@@ -58,6 +115,21 @@ def test_bench(tmp_path, capsys):
         assert np.shape(list(result["seconds"].values())) == (6 + torch_side.is_installed(), 2)
     assert chart.read_bytes().startswith(b"\x89PNG")
     assert "GB/s" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_rivals_compute_the_same(op, tmp_path):
+    shape = "x".join(str(min(size, 8)) for size in OPS[op].cases.quick[0].shape)
+    options = ["--ops", op, "--shapes", shape, "--causal", "--against", "stock", "pytorch"]
+    assert cli.main(["bench", *options, "--rounds", "1", "--json", str(tmp_path / "r.json")]) == 0
+    results = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert {len(result["faults"]) for result in results} == {0}
+
+
+def test_op_without_rivals(monkeypatch, capsys):
+    monkeypatch.setitem(OPS, "gelu", replace(OPS["gelu"], stock=None, pytorch=None))
+    assert cli.main(["bench", "--ops", "gelu", "--shapes", "8", "--rounds", "1"]) == 0
+    assert "fails" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Each way to install, into a clean environment outside the checkout."""
 
+import re
 import shutil
 import sys
 import tarfile
@@ -74,8 +75,10 @@ def test_git_url(sandbox):
 
 def test_without_a_compiler(sandbox):
     sandbox.install(f"git+{sandbox.source.as_uri()}", CXX="no-such-compiler")
-    checked = sandbox.run(sandbox.bin / "mindspore-fused", "check")
-    assert " 0 ran on kernels" in checked.stdout
+    checked = sandbox.run(sandbox.bin / "mindspore-fused", "check", check=False)
+    assert checked.returncode == 1
+    assert re.search(r"^(\d+) of \1 match float64. 0 ran on kernels", checked.stdout, re.MULTILINE)
+    assert "No kernel ran: the package was installed without a C++ compiler" in checked.stdout
     assert checked.stderr.count("installed without a C++ compiler") == 1
 
 

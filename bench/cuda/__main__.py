@@ -23,16 +23,9 @@ import speed  # noqa: E402
 import torch  # noqa: E402
 from torch_device import TorchDevice  # noqa: E402
 
-from mindspore_fused._probes import EDGES, TOLERANCE, Mismatch, Probe  # noqa: E402
-
-# Many blocks at once, which no emulator has.
-LARGE = [
-    *[(op, (3_000_001, 5, 1 << 20)) for op in ("ema", "lars", "clip")],
-    ("layer_norm", 4100, 1024),
-    ("gelu", 2100, 256),
-    ("attention", 64, "BHSD", None, (1024, 1024), 1, False, 2),
-    ("attention", 128, "BSHD", None, (700, 1100), 0, True, 2),
-]
+from mindspore_fused._catalog import SAMPLES  # noqa: E402
+from mindspore_fused._catalog._sample import FLOATS, Sample  # noqa: E402
+from mindspore_fused._probes import Mismatch, is_accepted, probe  # noqa: E402
 
 
 def build() -> Path:
@@ -44,16 +37,15 @@ def build() -> Path:
     return tree / "libmsf_cuda.so"
 
 
-def check(device: TorchDevice, cases: list[tuple]) -> bool:
-    failures = 0
-    for dtype in TOLERANCE:
-        for op, *args in cases:
-            try:
-                getattr(Probe(device, dtype), op)(*args)
-            except Mismatch as mismatch:
-                failures += 1
-                print(f"{op}{tuple(args)!s:.80}: {mismatch}")
-    total = len(cases) * len(TOLERANCE)
+def check(device: TorchDevice, samples: list[Sample]) -> bool:
+    cases = [(s, d) for d in FLOATS for s in samples if is_accepted(device.entry_points, s, d)]
+    failures, total = 0, len(cases)
+    for sample, dtype in cases:
+        try:
+            probe(device, sample, dtype)
+        except Mismatch as mismatch:
+            failures += 1
+            print(f"{sample}: {mismatch}")
     print(f"{total - failures} of {total} checks match float64", flush=True)
     return failures == 0
 
@@ -88,8 +80,11 @@ def main() -> int:
     library = args.library or build()
     device = TorchDevice(library, "cpu" if args.emulated else "cuda")
     actions = {
-        "edges": lambda: check(device, EDGES),
-        "large": lambda: check(device, LARGE),
+        "edges": lambda: check(
+            device, [s for op in SAMPLES.values() for s in (*op.variants, *op.edges)]
+        ),
+        # Many blocks at once, which no emulator has.
+        "large": lambda: check(device, [s for op in SAMPLES.values() for s in op.large]),
         "speed": lambda: speed.report(device),
         "sanitize": lambda: sanitize(library),
     }

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import timeit
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
+import numpy as np
 import torch
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_device import TorchDevice
 
-from mindspore_fused._probes import WORKSPACE
-from mindspore_fused.benchmark import torch_worker
-from mindspore_fused.benchmark.workloads import resnet50_shapes
+from mindspore_fused._probes import is_accepted, output_specs
+from mindspore_fused.benchmark import workloads
+from mindspore_fused.benchmark.workloads import Workload
 
 Call = Callable[[], Any]
 
@@ -25,88 +25,78 @@ Call = Callable[[], Any]
 class Row(NamedTuple):
     name: str
     ours: Call
-    theirs: Call
-    moved_bytes: int = 0
-    flop: float = 0
+    theirs: Call | None
+    amount: float
+    unit: str  # "GB" or "GFLOP".
 
 
-def bert_large_shapes() -> list[tuple[int, ...]]:
-    def dense(outputs: int, inputs: int) -> list[tuple[int, ...]]:
-        return [(outputs, inputs), (outputs,)]
+def _our_calls(device: TorchDevice, workload: Workload) -> tuple[list[Call], dict[str, Any]]:
+    """A launch for each of the workload's kernels, and their arguments by name."""
+    sample, rng = workload.sample, np.random.default_rng(0)
+    named: dict[str, list[Any]] = {}
+    launches: list[Call] = []
 
-    norm = [(1024,)] * 2
-    layer = dense(1024, 1024) * 4 + norm + dense(4096, 1024) + dense(1024, 4096) + norm
-    return [(30522, 1024), (512, 1024), (2, 1024), *norm, *layer * 24, *dense(1024, 1024)]
+    def new(slot: Any, spec: Any) -> Any:
+        if spec and slot.argument.role == "tensor" and "float" in spec.dtype:
+            return torch.randn(spec.shape, dtype=getattr(torch, spec.dtype), device=device.name)
+        value = sample.value(slot, spec, rng)
+        return device.put(value, spec.dtype) if isinstance(value, np.ndarray) else value
 
-
-def list_rows(device: TorchDevice, model: str, shapes: list[tuple[int, ...]]) -> Iterator[Row]:
-    w, g, v = ([torch.randn(shape, device=device.name) for shape in shapes] for _ in range(3))
-    size, ones = 4 * sum(map(math.prod, shapes)), torch.ones(len(w), device=device.name)
-    ours = device.prepared("EmaUpdate", [*w, *g, 0.01], [WORKSPACE])
-    yield Row(f"EMA {model}", ours, partial(torch._foreach_lerp_, w, g, 0.01), 3 * size)
-    settings = (0.1, 1e-4, 0.9, 0.0, 0.001, 1e-5, 1.0, 0)
-    ours = device.prepared("LarsUpdate", [ones, *w, *g, *v, *settings], [WORKSPACE])
-    rule = {"rate": 0.1, "weight_decay": 1e-4, "momentum": 0.9, "coefficient": 0.001}
-    yield Row(f"LARS {model}", ours, partial(torch_worker.lars_update, w, g, v, **rule), 7 * size)
-    outputs = [*[(shape, "float32") for shape in shapes], WORKSPACE]
-    ours = device.prepared("ClipByGlobalNorm", [ones, *g, 1.0], outputs)
-    yield Row(f"clip {model}", ours, partial(torch_worker.clip_by_global_norm, g), 3 * size)
-
-
-def _random(device: TorchDevice, dtype: str, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
-    options = {"device": device.name, "dtype": getattr(torch, dtype), "requires_grad": True}
-    return [torch.randn(shape, **options) for shape in shapes]
-
-
-def _backward(function: Callable[..., Any], inputs: list[torch.Tensor], dout: torch.Tensor) -> Call:
-    return partial(torch.autograd.grad, function(*inputs), inputs, dout, retain_graph=True)
+    for kernel in sample.kernels:
+        slots = kernel.flat_inputs(sample.length)
+        for slot in [slot for slot in slots if slot.name not in named]:
+            value = new(slot, sample.spec(kernel, slot, workload.dtype))
+            named.setdefault(slot.name, []).append(value)
+        inputs = [named[slot.name][slot.member] for slot in slots]
+        launch, outputs = device.prepared(
+            kernel, inputs, output_specs(sample, kernel, workload.dtype)
+        )
+        launch()  # A backward kernel reads what the forward one saved.
+        launches.append(launch)
+        named |= {name: [output] for name, output in zip(kernel.outputs, outputs)}
+    return launches, named
 
 
-def matrix_rows(device: TorchDevice, shape: tuple[int, int], dtype: str) -> Iterator[Row]:
-    x, dy, w, b = _random(device, dtype, shape, shape, shape[1:], shape[1:])
-    size, like_x, name = (
-        x.numel() * x.element_size(),
-        [(shape, dtype)],
-        "{}x{} ".format(*shape) + dtype,
+def _their_calls(workload: Workload, tensors: list[Any]) -> tuple[Call | None, Call | None]:
+    """Forward, and backward alone."""
+    if workload.declared.pytorch is None:
+        return None, None
+    function = partial(workload.declared.pytorch(torch, **workload.options), *tensors)
+    if len(workload.sample.kernels) == 1:
+        return function, None
+    for tensor in tensors:
+        tensor.requires_grad_()
+    out = function()
+    return function, partial(
+        torch.autograd.grad, out, tensors, torch.randn_like(out), retain_graph=True
     )
-    layer_norm = torch_worker.OPS["layer_norm"]
-    ours = device.prepared("LayerNorm", [x, w, b, 1e-5], like_x)
-    yield Row(f"LayerNorm {name}", ours, partial(layer_norm, x, w, b), 2 * size)
-    outputs = [*like_x, *[(shape[1:], "float32")] * 2, WORKSPACE]
-    ours = device.prepared("LayerNormGrad", [x, dy, None, w, 1e-5], outputs)
-    yield Row(f"LayerNorm backward {name}", ours, _backward(layer_norm, [x, w, b], dy), 3 * size)
-    ours = device.prepared("Gelu", [x, None, 0], like_x)
-    yield Row(f"GELU {name}", ours, partial(functional.gelu, x), 2 * size)
-    ours = device.prepared("GeluGrad", [x, dy, 0], like_x)
-    yield Row(f"GELU backward {name}", ours, _backward(functional.gelu, [x], dy), 3 * size)
 
 
-def attention_rows(device: TorchDevice, shape: tuple[int, ...], dtype: str) -> Iterator[Row]:
-    *qkv, dout = _random(device, dtype, *[shape] * 4)
-    for causal in (0, 1):
-        name = f"{'x'.join(map(str, shape))} {dtype}{' causal' * causal}"
-        flop, rest = 4 * math.prod(shape) * shape[2] / (1 + causal), [None, None, None, causal]
-
-        def theirs(*qkv: torch.Tensor, causal: int = causal) -> torch.Tensor:
-            with nullcontext() if dtype == "float32" else sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-                return functional.scaled_dot_product_attention(*qkv, is_causal=bool(causal))
-
-        outputs = [(shape, dtype), ((*shape[:3], 2), "float32")]
-        forward = device.prepared("AttentionBHSD", [*qkv, *rest], outputs)
-        yield Row(f"attention {name}", forward, partial(theirs, *qkv), flop=flop)
-        outputs = [*[(shape, dtype)] * 3, WORKSPACE]
-        ours = device.prepared("AttentionGradBHSD", [*qkv, *forward(), dout, *rest], outputs)
-        yield Row(f"attention backward {name}", ours, _backward(theirs, qkv, dout), flop=2.5 * flop)
+def _rows_of(device: TorchDevice, workload: Workload) -> Iterator[Row]:
+    (forward, *backward), named = _our_calls(device, workload)
+    is_list = {name: workload.forward.inputs[name].is_list for name in workload.shapes()}
+    tensors = [named[name] if is_list[name] else named[name][0] for name in is_list]
+    their_forward, their_backward = _their_calls(workload, tensors)
+    amount, unit = workload.work()
+    yield Row(workload.name, forward, their_forward, amount, unit)
+    if backward:
+        extra = workloads.in_full(workload).work()[0] - amount
+        name = f"{workload.name}, backward alone"
+        yield Row(name, lambda: [launch() for launch in backward], their_backward, extra, unit)
 
 
 def rows(device: TorchDevice) -> Iterator[Row]:
-    is_gpu = device.name == "cuda"
-    for model, shapes in (("ResNet-50", resnet50_shapes()), ("BERT-large", bert_large_shapes())):
-        yield from list_rows(device, model, shapes if is_gpu else shapes[1:3])
-    for dtype in ("float32", "bfloat16"):
-        yield from matrix_rows(device, (16384, 4096) if is_gpu else (4, 64), dtype)
-    for size, dtype in ((64, "bfloat16"), (128, "bfloat16"), (64, "float32")):
-        yield from attention_rows(device, (4, 16, 4096, size) if is_gpu else (1, 1, 8, size), dtype)
+    for case in workloads.declared("on_gpu"):
+        tiny = tuple(min(size, 8) for size in case.declared.cases.quick[0].shape)
+        for dtype in ("float32", "bfloat16"):
+            shape = case.shape if device.name == "cuda" else tiny
+            workload = replace(case, shape=shape, dtype=dtype)
+            if is_accepted(device.entry_points, workload.sample, dtype):
+                # In 16 bits the rival of attention is the flash kernel, and never a slower one.
+                with (
+                    nullcontext() if dtype == "float32" else sdpa_kernel(SDPBackend.FLASH_ATTENTION)
+                ):
+                    yield from _rows_of(device, workload)
 
 
 def gpu_seconds(call: Call, calls: int = 10) -> float:
@@ -138,9 +128,9 @@ def report(device: TorchDevice) -> bool:
         + "|"
     )
     for row in rows(device):
-        ours, theirs = medians(row.ours, row.theirs)
-        share = f"{row.moved_bytes / ours / bandwidth:.0%} of a copy"
-        rate = f"{row.flop / ours / 1e12:.0f} TFLOP/s" if row.flop else share
+        ours, theirs = medians(row.ours, row.theirs) if row.theirs else (*medians(row.ours), np.nan)
+        share = f"{row.amount * 1e9 / ours / bandwidth:.0%} of a copy"
+        rate = share if row.unit == "GB" else f"{row.amount / ours / 1e3:.0f} TFLOP/s"
         times = f"{1000 * ours:.3f} | {1000 * theirs:.3f} | {theirs / ours:.2f}x"
         print(f"| {row.name} | {times} | {rate} |", flush=True)
     return True

@@ -10,24 +10,21 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from mindspore_fused._probes import Output
+from mindspore_fused._catalog._sample import Spec
+from mindspore_fused._catalog._signature import Signature
+from mindspore_fused._entry_points import EntryPoints
 
 
-def _array(item_type: Any, items: Sequence[Any]) -> Any:
-    return (item_type * len(items))(*items)
-
-
-def _shapes(tensors: Sequence[torch.Tensor | None]) -> tuple[Any, Any]:
-    shapes = [() if t is None else t.shape for t in tensors]
-    dims = [_array(ctypes.c_int64, shape) for shape in shapes]
-    return _array(ctypes.c_int, list(map(len, shapes))), _array(
-        ctypes.POINTER(ctypes.c_int64), dims
-    )
+def _specs(tensors: Sequence[torch.Tensor | None]) -> list[Spec | None]:
+    return [
+        None if t is None else Spec(t.shape, str(t.dtype).removeprefix("torch.")) for t in tensors
+    ]
 
 
 class TorchDevice:
     def __init__(self, library: Path, name: str) -> None:
-        self.name, self._library, self._stream = name, ctypes.CDLL(str(library.resolve())), None
+        self.name, self._stream = name, None
+        self.entry_points = EntryPoints(ctypes.CDLL(str(library.resolve())))
         if name == "cuda":
             # Not the default stream, whose implicit ordering would hide a launch on the wrong one.
             torch.cuda.set_stream(torch.cuda.Stream())
@@ -40,31 +37,29 @@ class TorchDevice:
         return tensor.cpu().double().numpy()
 
     def run(
-        self, kernel: str, inputs: Sequence[Any], outputs: Sequence[Output], writes: Any = ()
+        self, kernel: Signature, inputs: Sequence[Any], outputs: Sequence[Spec]
     ) -> list[torch.Tensor]:
-        return self.prepared(kernel, inputs, outputs)()
+        launch, results = self.prepared(kernel, inputs, outputs)
+        launch()
+        return results
 
     def prepared(
-        self, kernel: str, inputs: Sequence[Any], outputs: Sequence[Output]
-    ) -> Callable[[], list[torch.Tensor]]:
-        """A call that does nothing but launch."""
+        self, kernel: Signature, inputs: Sequence[Any], outputs: Sequence[Spec]
+    ) -> tuple[Callable[[], None], list[torch.Tensor]]:
+        """A call that does nothing but launch, and its outputs."""
         tensors = [
             torch.tensor(x, device=self.name) if isinstance(x, (int, float)) else x for x in inputs
         ]
-        workspace = self._library[f"{kernel}Workspace"]
-        workspace.restype = ctypes.c_int64
         for shape, dtype in outputs:
-            shape = (workspace(*_shapes(tensors)),) if shape is None else shape
+            if shape is None:
+                shape = (self.entry_points.workspace(kernel.name, _specs(tensors)),)
             tensors.append(torch.full(shape, np.nan, dtype=getattr(torch, dtype), device=self.name))
-        addresses = _array(ctypes.c_void_p, [None if t is None else t.data_ptr() for t in tensors])
-        names = ["none" if t is None else str(t.dtype).removeprefix("torch.") for t in tensors]
-        dtypes = _array(ctypes.c_char_p, [name.encode() for name in names])
-        arguments = (len(tensors), addresses, *_shapes(tensors), dtypes)
-        entry, stream = self._library[kernel], ctypes.c_void_p(self._stream)
+        addresses = [None if t is None else t.data_ptr() for t in tensors]
+        stream = ctypes.c_void_p(self._stream)
+        call = self.entry_points.prepared(kernel.name, addresses, _specs(tensors), stream)
 
-        def launch() -> list[torch.Tensor]:
-            if status := entry(*arguments, stream, None):
-                raise RuntimeError(f"{kernel} failed with status {status}")
-            return tensors[len(inputs) :]
+        def launch(_kept_alive: Any = tensors) -> None:
+            if call():
+                raise RuntimeError(f"{kernel.name}: {self.entry_points.last_error()}")
 
-        return launch
+        return launch, tensors[len(inputs) :]

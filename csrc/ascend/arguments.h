@@ -20,51 +20,84 @@ struct MsfSplit {
   int64_t each;
 };
 
-// Tiles are numbered across the whole list.
-struct MsfListed {
-  MsfSpan first;
-  MsfSpan second;
-  MsfSpan third;
+// The addresses of settings.
+struct MsfNumber {
+  uint64_t address;
+};
+
+struct MsfInteger {
+  uint64_t address;
+};
+
+struct MsfPerTensor {
+  uint64_t address;
+  int64_t stride;
+};
+
+// Of one entry of a list. Tiles are numbered across the whole list.
+struct MsfExtent {
   int64_t numel;
   int64_t first_tile;
 };
 
+// As many entries as fit, each with `width` neighbouring spans.
 struct MsfBatch {
-  MsfListed tensors[32];
+  MsfSpan spans[96];
+  MsfExtent extents[32];
+  int64_t width;
   int64_t count;
   int64_t first_tensor;
   MsfSplit tiles;
 };
 
+// For each operand in turn, a sum of squares for each of the list's `tiles` tiles.
+struct MsfSquares {
+  MsfSpan sums;
+  int64_t tiles;
+};
+
+struct MsfCopy {
+  MsfBatch batch;
+  MsfNumber condition;
+};
+
 struct MsfEma {
-  MsfBatch batch;  // Shadow, param.
-  uint64_t rate;
+  MsfBatch batch;
+  MsfNumber rate;
+};
+
+struct MsfLarsSettings {
+  MsfPerTensor adapt;
+  MsfPerTensor lr;
+  MsfPerTensor weight_decay;
+  MsfNumber momentum;
+  MsfNumber dampening;
+  MsfNumber coefficient;
+  MsfNumber epsilon;
+  MsfNumber loss_scale;
+  MsfInteger flags;
 };
 
 struct MsfLars {
-  MsfBatch batch;  // Weight, gradient, velocity or scaled gradient.
-  uint64_t adapt;
-  uint64_t lr;
-  uint64_t weight_decay;
-  int64_t adapt_stride;
-  int64_t lr_stride;
-  int64_t weight_decay_stride;
-  uint64_t momentum;
-  uint64_t dampening;
-  uint64_t coefficient;
-  uint64_t epsilon;
-  uint64_t loss_scale;
-  uint64_t flags;
-  int64_t scale_only;
-  MsfSpan weight_squares;
-  MsfSpan grad_squares;
+  MsfBatch batch;
+  MsfLarsSettings settings;
+  MsfSquares squares;
+};
+
+struct MsfSumSquares {
+  MsfBatch batch;
+  MsfSquares squares;
+};
+
+struct MsfGlobalNorm {
+  MsfSquares squares;
+  MsfSpan norm;
 };
 
 struct MsfClip {
-  MsfBatch batch;  // Input, output.
-  uint64_t clip_norm;
-  MsfSpan squares;
-  int64_t all_tiles;
+  MsfBatch batch;
+  MsfNumber norm;
+  MsfNumber clip_norm;
 };
 
 struct MsfColumnSums {
@@ -159,11 +192,15 @@ constexpr int64_t kSlotBytes = kQueryTile * kKeyTile * 4, kExchangeBytes = 8 * k
 
 // Each starts the kernel of its name.
 extern "C" {
+void msf_launch_copy(void* stream, const MsfCopy* args);
+void msf_launch_copy_integers(void* stream, const MsfCopy* args);
 void msf_launch_ema(void* stream, const MsfEma* args);
 void msf_launch_lars_squares(void* stream, const MsfLars* args);
-void msf_launch_lars_update(void* stream, const MsfLars* args);
-void msf_launch_clip_squares(void* stream, const MsfClip* args);
-void msf_launch_clip_scale(void* stream, const MsfClip* args);
+void msf_launch_lars_scale(void* stream, const MsfLars* args);
+void msf_launch_lars_step(void* stream, const MsfLars* args);
+void msf_launch_sum_squares(void* stream, const MsfSumSquares* args);
+void msf_launch_global_norm(void* stream, const MsfGlobalNorm* args);
+void msf_launch_clip(void* stream, const MsfClip* args);
 void msf_launch_column_sums(void* stream, const MsfColumnSums* args);
 void msf_launch_layer_norm(void* stream, const MsfLayerNorm* args);
 void msf_launch_layer_norm_grad(void* stream, const MsfLayerNormGrad* args);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ascend/arguments.h"
-#include "core/span.h"
+#include "core/multi_tensor.h"
 
 namespace msf::ascend {
 
@@ -21,20 +21,30 @@ inline MsfSplit split(int64_t count, int64_t most_cores) {
 
 inline int64_t tile_count(int64_t numel) { return ceil_div<int64_t>(numel, kTile); }
 
-// Numbers the tiles of a list, and cuts it into launches. Those without a tile are left out.
-inline std::vector<MsfBatch> batches(const std::vector<MsfListed>& tensors, int64_t most_cores) {
-  std::vector<MsfBatch> result;
-  for (int64_t next = 0, tile = 0, count = tensors.size(); next < count;) {
-    MsfBatch batch{{}, 0, next, {}};
-    for (; next < count && batch.count < int64_t(std::size(batch.tensors)); ++next) {
-      MsfListed& listed = batch.tensors[batch.count++] = tensors[next];
-      listed.first_tile = tile;
-      tile += tile_count(listed.numel);
-    }
-    batch.tiles = split(tile - batch.tensors[0].first_tile, most_cores);
-    if (batch.tiles.count > 0) result.push_back(batch);
-  }
-  return result;
+inline uint64_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+inline MsfSpan of(Span span) {
+  return {span ? address(span.data) : 0, static_cast<int64_t>(span.dtype)};
 }
+
+// Numbers the tiles of a list, and cuts it into launches. Those without a tile are left out.
+struct Batches : std::vector<MsfBatch> {
+  int64_t tiles = 0;
+
+  template <int N>
+  explicit Batches(const Entries<N>& entries, int64_t most_cores = 2 * cube_cores()) {
+    for (int64_t next = 0, count = entries.size(); next < count;) {
+      MsfBatch batch{{}, {}, N, 0, next, {}};
+      const int64_t capacity = std::min(std::size(batch.extents), std::size(batch.spans) / N);
+      for (; next < count && batch.count < capacity; ++next, ++batch.count) {
+        for (int i = 0; i < N; ++i) batch.spans[batch.count * N + i] = of(entries[next].spans[i]);
+        batch.extents[batch.count] = {entries[next].numel, tiles};
+        tiles += tile_count(entries[next].numel);
+      }
+      batch.tiles = split(tiles - batch.extents[0].first_tile, most_cores);
+      if (batch.tiles.count > 0) push_back(batch);
+    }
+  }
+};
 
 }  // namespace msf::ascend

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "bindings/aot.h"
+#include "core/aot.h"
 
 namespace py = pybind11;
 

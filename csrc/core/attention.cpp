@@ -9,89 +9,134 @@ Matrices in_layout(Span span, const Tensor& t, Layout layout) {
   return {span, strides[layout.batch], strides[layout.head], strides[layout.sequence], 1};
 }
 
-Matrices like_in_layout(const Tensor& t, const Tensor& model, Layout layout, const char* name) {
-  return in_layout(like(t, model, name), model, layout);
+Matrices like_in_layout(const Tensor& t, const Tensor& model, Layout layout) {
+  return in_layout(t.like(model), model, layout);
 }
 
-Matrices over_scores(const Tensor& t, const Attention& p, const char* name) {
+Matrices over_scores(const Tensor& t, const Attention& p) {
   if (!t.present()) return {};
   const char* rule = "must broadcast to (batch, heads, queries, keys)";
-  require(t.rank <= 4, name, rule);
+  require(t.rank <= 4, t.name, rule);
   const int64_t full[] = {p.batch, p.heads, p.queries, p.keys};
   int64_t strides[4] = {}, stride = 1;
   for (int axis = 3, own = t.rank - 1; own >= 0; --axis, --own) {
-    require(t.dims[own] == 1 || t.dims[own] == full[axis], name, rule);
+    require(t.dims[own] == 1 || t.dims[own] == full[axis], t.name, rule);
     if (t.dims[own] != 1) strides[axis] = stride;
     stride *= t.dims[own];
   }
   return {t.span, strides[0], strides[1], strides[2], strides[3]};
 }
 
-// What the three ops share. They differ in where they list these arguments.
-struct Operands {
-  const Tensor &q, &k, &v, &out, &stats, &mask, &bias, &scale, &causal;
+// What the three entry points share. They differ in where they list these arguments.
+struct Shared {
+  Tensor query, key, value, out, stats, mask, bias, scale, causal;
+
+  explicit Shared(Arguments& args)
+      : query(args.next("query")), key(args.next("key")), value(args.next("value")) {}
+
+  void read_results(Arguments& args) {
+    out = args.next("out");
+    stats = args.next("stats");
+  }
+
+  void read_mask_and_bias(Arguments& args) {
+    mask = args.next("mask");
+    bias = args.next("bias");
+  }
+
+  void read_options(Arguments& args) {
+    scale = args.next("scale");
+    causal = args.next("causal");
+  }
 };
 
-void fill(Attention& p, const Operands& a, Layout layout) {
-  require(a.q.rank == 4, "query", "must have 4 dimensions");
-  require(a.k.rank == 4, "key", "must have 4 dimensions");
-  p.batch = a.q.dims[layout.batch];
-  p.heads = a.q.dims[layout.head];
-  p.queries = a.q.dims[layout.sequence];
-  p.head_size = a.q.dims[3];
-  p.kv_heads = a.k.dims[layout.head];
-  p.keys = a.k.dims[layout.sequence];
+void fill(Attention& p, const Shared& a, Layout layout) {
+  require(a.query.rank == 4, "query", "must have 4 dimensions");
+  require(a.key.rank == 4, "key", "must have 4 dimensions");
+  p.q = in_layout(a.query.floats(), a.query, layout);
+  p.batch = a.query.dims[layout.batch];
+  p.heads = a.query.dims[layout.head];
+  p.queries = a.query.dims[layout.sequence];
+  p.head_size = a.query.cols();
+  p.kv_heads = a.key.dims[layout.head];
+  p.keys = a.key.dims[layout.sequence];
   require(p.head_size > 0, "query", "must have a head size of at least 1");
-  require(a.k.dims[layout.batch] == p.batch && a.k.dims[3] == p.head_size, "key",
+  require(a.key.dims[layout.batch] == p.batch && a.key.cols() == p.head_size, "key",
           "must have the batch and head size of query");
   require(p.kv_heads > 0 && p.heads > 0 && p.heads % p.kv_heads == 0, "key",
           "must have a number of heads that divides query's");
-  require(a.k.span.dtype == a.q.span.dtype, "key", "must have the dtype of query");
+  require(a.key.span.dtype == a.query.span.dtype, "key", "must have the dtype of query");
   require(!a.mask.present() || a.mask.span.dtype == DType::Bool, "mask", "must be bool");
-  if (a.bias.present()) floats(a.bias, "bias");
+  if (a.bias.present()) a.bias.floats();
 
-  p.q = in_layout(floats(a.q, "query"), a.q, layout);
-  p.k = in_layout(a.k.span, a.k, layout);
-  p.v = like_in_layout(a.v, a.k, layout, "value");
-  p.out = like_in_layout(a.out, a.q, layout, "output");
-  p.mask = over_scores(a.mask, p, "mask");
-  p.bias = over_scores(a.bias, p, "bias");
-  p.stats = float32s(a.stats, 2 * a.q.rows(), "stats");
-  p.given_scale = a.scale.present() ? number(a.scale, "scale") : nullptr;
-  p.causal = integer(a.causal, "causal");
+  p.k = in_layout(a.key.span, a.key, layout);
+  p.v = like_in_layout(a.value, a.key, layout);
+  p.out = like_in_layout(a.out, a.query, layout);
+  p.mask = over_scores(a.mask, p);
+  p.bias = over_scores(a.bias, p);
+  p.stats = a.stats.float32s(2 * a.query.rows());
+  p.given_scale = a.scale.present() ? a.scale.number() : nullptr;
+  p.causal = a.causal.integer();
 }
 
 }  // namespace
 
-Attention parse_attention(const Args& a, Layout layout) {
-  require_count(a, 9);
-  Attention p;
-  fill(p, {a[0], a[1], a[2], a[7], a[8], a[3], a[4], a[5], a[6]}, layout);
-  return p;
+Attention::Attention(Arguments& args, Layout layout) {
+  Shared shared(args);
+  shared.read_mask_and_bias(args);
+  shared.read_options(args);
+  shared.read_results(args);
+  fill(*this, shared, layout);
 }
 
-AttentionGrad parse_attention_grad(const Args& a, Layout layout) {
-  require_count(a, 14);
-  AttentionGrad p;
-  fill(p, {a[0], a[1], a[2], a[3], a[4], a[6], a[7], a[8], a[9]}, layout);
-  p.dout = like_in_layout(a[5], a[0], layout, "the output's gradient");
-  p.dq = like_in_layout(a[10], a[0], layout, "output");
-  p.dk = like_in_layout(a[11], a[1], layout, "output");
-  p.dv = like_in_layout(a[12], a[1], layout, "output");
-  p.scratch = a[13];
-  return p;
+Shapes Attention::output_shapes(InputShapes in) {
+  const Shape query = in.next();
+  Shape stats = query.size() == 4 ? query : Shape(4, -1);
+  stats.back() = 2;
+  return {query, stats};
 }
 
-AttentionBiasGrad parse_attention_bias_grad(const Args& a, Layout layout) {
-  require_count(a, 11);
-  AttentionBiasGrad p;
-  floats(a[6], "bias");
-  fill(p, {a[0], a[1], a[2], a[3], a[4], a[7], a[6], a[8], a[9]}, layout);
-  p.dout = like_in_layout(a[5], a[0], layout, "the output's gradient");
-  p.dbias = p.bias;
-  p.dbias.span = like(a[10], a[6], "output");
-  p.bias_numel = a[6].numel();
-  return p;
+AttentionKind::AttentionKind(Arguments& args) {
+  Shared shared(args);
+  shared.read_mask_and_bias(args);
+  dtype = shared.query.span.dtype;
+  head_size = shared.query.cols();
+  has_bias = shared.bias.present();
+}
+
+AttentionGrad::AttentionGrad(Arguments& args, Layout layout) {
+  Shared shared(args);
+  shared.read_results(args);
+  const Tensor& given_dout = args.next("dout");
+  shared.read_mask_and_bias(args);
+  shared.read_options(args);
+  fill(*this, shared, layout);
+  dout = like_in_layout(given_dout, shared.query, layout);
+  dq = like_in_layout(args.next("dquery"), shared.query, layout);
+  dk = like_in_layout(args.next("dkey"), shared.key, layout);
+  dv = like_in_layout(args.next("dvalue"), shared.key, layout);
+  scratch = args.next("workspace");
+}
+
+// The bias decides the output's shape, so here it comes before the mask, which may be absent.
+AttentionBiasGrad::AttentionBiasGrad(Arguments& args, Layout layout) {
+  Shared shared(args);
+  shared.read_results(args);
+  const Tensor& given_dout = args.next("dout");
+  shared.bias = args.next("bias");
+  shared.mask = args.next("mask");
+  shared.read_options(args);
+  shared.bias.floats();
+  fill(*this, shared, layout);
+  dout = like_in_layout(given_dout, shared.query, layout);
+  dbias = bias;
+  dbias.span = args.next("dbias").like(shared.bias);
+  bias_numel = shared.bias.numel();
+}
+
+Shape AttentionBiasGrad::output_shapes(InputShapes in) {
+  in.skip({"query", "key", "value", "out", "stats", "dout"});
+  return in.next();
 }
 
 }  // namespace msf

@@ -1,15 +1,12 @@
-// Attention<layout>(q, k, v, mask?, bias?, scale?, causal) -> out, stats
-// AttentionGrad<layout>(q, k, v, out, stats, dout, mask?, bias?, scale?, causal)
-//     -> dq, dk, dv, workspace
-// AttentionBiasGrad<layout>(q, k, v, out, stats, dout, bias, mask?, scale?, causal) -> dbias
+// out = softmax(query @ key.T * scale + bias) @ value, over the keys that are not blocked.
 //
 // The bias gradient is an op of its own so that a graph drops it when the bias is a constant mask.
 #pragma once
 
 #include <cmath>
 
+#include "core/arguments.h"
 #include "core/options.h"
-#include "core/tensor.h"
 
 namespace msf {
 
@@ -42,6 +39,9 @@ struct Attention {
   const float* given_scale;
   const int64_t* causal;
 
+  Attention(Arguments& args, Layout layout);
+  static Shapes output_shapes(InputShapes in);
+
   MSF_INLINE int64_t group() const { return heads / kv_heads; }
   MSF_INLINE float* row_max(int64_t b, int64_t h) const {
     return stats + (b * heads + h) * 2 * queries;
@@ -56,24 +56,68 @@ struct Attention {
   MSF_INLINE int64_t diagonal() const {
     return *causal == kTopLeft ? 0 : *causal == kBottomRight ? keys - queries : keys;
   }
+
+ protected:
+  Attention() = default;
 };
+
+namespace backend {
+int64_t attention_grad_workspace(int64_t query_rows);  // In floats.
+}
 
 struct AttentionGrad : Attention {
   Matrices dout, dq, dk, dv;
   Tensor scratch;
+
+  AttentionGrad(Arguments& args, Layout layout);
+
+  static Shapes output_shapes(InputShapes in) {
+    const Shape query = in.next(), key = in.next(), value = in.next();
+    if (!is_known(query)) return {query, key, value, {-1}};
+    return {query, key, value,
+            workspace_shape(backend::attention_grad_workspace(row_count(query)))};
+  }
 };
 
 struct AttentionBiasGrad : Attention {
   Matrices dout, dbias;  // dbias has the strides of bias.
   int64_t bias_numel;
+
+  AttentionBiasGrad(Arguments& args, Layout layout);
+  static Shape output_shapes(InputShapes in);
 };
 
-Attention parse_attention(const Args& args, Layout layout);
-AttentionGrad parse_attention_grad(const Args& args, Layout layout);
-AttentionBiasGrad parse_attention_bias_grad(const Args& args, Layout layout);
+// What a backend may refuse a call for.
+struct AttentionKind {
+  DType dtype;
+  int64_t head_size;  // Negative if a graph does not know it yet.
+  bool has_bias;
 
-inline Shape attention_stats_shape(const Shape& query) {
-  return query.size() == 4 ? Shape{query[0], query[1], query[2], 2} : Shape{-1, -1, -1, 2};
+  explicit AttentionKind(Arguments& args);
+  explicit AttentionKind(const Attention& p)
+      : dtype(p.q.span.dtype), head_size(p.head_size), has_bias(p.bias) {}
+};
+
+namespace backend {
+void run(const Attention& problem, void* stream);
+void run(const AttentionGrad& problem, void* stream);
+void run(const AttentionBiasGrad& problem, void* stream);
+const char* refusal(const AttentionKind& kind);
+}  // namespace backend
+
+inline void require_accepted(const Attention& p) {
+  if (const char* reason = backend::refusal(AttentionKind(p))) throw std::invalid_argument(reason);
 }
 
 }  // namespace msf
+
+// The layout is a part of the name, because on a GPU the host cannot read an argument's value.
+#define MSF_ATTENTION_ENTRY_POINTS(Problem)                      \
+  MSF_ENTRY_POINT_AS(Problem##BHSD, Problem, (args, msf::kBHSD)) \
+  MSF_ENTRY_POINT_AS(Problem##BSHD, Problem, (args, msf::kBSHD)) \
+  MSF_ENTRY_POINT_AS(Problem##SBHD, Problem, (args, msf::kSBHD))
+
+#define MSF_ATTENTION_REFUSALS()            \
+  MSF_REFUSAL(AttentionBHSD, AttentionKind) \
+  MSF_REFUSAL(AttentionBSHD, AttentionKind) \
+  MSF_REFUSAL(AttentionSBHD, AttentionKind)

@@ -1,39 +1,38 @@
-// ClipByGlobalNorm(count, x..., clip_norm) -> y..., workspace
-// Only the shape of `count` matters: it tells InferShape the list length.
+// A GlobalNorm and then the rule of clip_rule.h, in one call: MindSpore charges for each input.
 #pragma once
 
-#include <cmath>
-
-#include "core/tensor.h"
+#include "core/clip_rule.h"
+#include "core/global_norm.h"
 
 namespace msf {
 
-struct ClipTensor {
-  Span x, y;
-  int64_t numel;
-};
-
-// A NaN norm gives a NaN factor, so that a diverged step stays visible.
-MSF_INLINE float clip_factor(double sum_of_squares, float clip_norm) {
-  const double norm = sqrt(sum_of_squares);
-  return norm <= clip_norm ? 1.0f : static_cast<float>(clip_norm / norm);
-}
-
 struct ClipByGlobalNorm {
-  std::vector<ClipTensor> tensors;
+  Entries<1> x;
+  Entries<2> x_and_y;
   const float* clip_norm;
   Tensor scratch;
 
-  explicit ClipByGlobalNorm(const Args& args) {
-    const size_t n = list_length(args, 2, 3);
-    tensors.reserve(n);
-    for (size_t i = 0; i < n; ++i) {
-      const Tensor &x = args[1 + i], &y = args[n + 2 + i];
-      tensors.push_back({floats(x, "x"), like(y, x, "output"), x.numel()});
-    }
-    clip_norm = number(args[n + 1], "clip_norm");
-    scratch = args.back();
+  explicit ClipByGlobalNorm(Arguments& args) {
+    const int64_t length = length_given_by(args.next("count"));
+    const List inputs = args.next_list("x", length);
+    x = float_entries(inputs);
+    clip_norm = args.next("clip_norm").number();
+    x_and_y = float_entries(inputs, args.next_list("y", length));
+    scratch = args.next("workspace");
+  }
+
+  static Shapes output_shapes(InputShapes in) {
+    return with_norms_workspace(in.next_counted_list());
+  }
+
+  // It leaves the norm in the last float of the workspace, which the sums of squares never use.
+  GlobalNorm norm_in_workspace() const {
+    return {x, scratch.workspace(1) + scratch.numel() - 1, scratch};
   }
 };
+
+namespace backend {
+void run(const ClipByGlobalNorm& problem, void* stream);
+}
 
 }  // namespace msf

@@ -1,42 +1,51 @@
-// EmaUpdate(shadows..., params..., rate) -> an unused float32[1]
+// shadow += rate * (param - shadow), where rate = 1 - decay.
+//
+// A rate of 1 copies exactly, and 0 touches nothing. Integers cannot be averaged, so any rate but 0
+// copies them.
 #pragma once
 
-#include "core/tensor.h"
+#include "core/copy.h"
 
 namespace msf {
 
-struct EmaTensor {
-  Span shadow, param;
-  int64_t numel;
-};
+// It needs temporaries, so Ascend has its own.
+struct EmaRule : Operands<kUpdated, kRead> {
+  float rate;
 
-// A constant infinity, as in a mask that a model keeps as a buffer, must not turn into a NaN.
-template <class V>
-MSF_INLINE V averaged(V shadow, V param, float rate) {
-  return shadow == param ? shadow : shadow + (param - shadow) * rate;
-}
+  MSF_INLINE EmaRule(int64_t, const float* given_rate) : rate(*given_rate) {}
 
-// shadow += rate * (param - shadow). A rate of 1 copies exactly, and 0 touches nothing.
-// Integers cannot be averaged, so any other rate copies them too.
-struct EmaUpdate {
-  std::vector<EmaTensor> tensors;
-  const float* rate;
+  MSF_INLINE bool acts() const { return rate != 0; }
 
-  explicit EmaUpdate(const Args& args) {
-    const size_t n = list_length(args, 2, 2);
-    tensors.reserve(n);
-    for (size_t i = 0; i < n; ++i) {
-      const Tensor &shadow = args[i], &param = args[n + i];
-      require(param.same_shape(shadow), "params", "must have the shapes of shadows");
-      if (is_integer(shadow.span.dtype)) {
-        tensors.push_back({shadow.span, like(param, shadow, "params"), shadow.numel()});
-      } else {
-        tensors.push_back({floats(shadow, "shadows"), floats(param, "params"), shadow.numel()});
-      }
+  template <class V>
+  MSF_INLINE void operator()(V& shadow, const V& param) const {
+    if (rate == 1) {
+      shadow = param;
+    } else {
+      // A constant infinity, as in a mask that a model keeps as a buffer, must not become a NaN.
+      shadow = shadow == param ? shadow : shadow + (param - shadow) * rate;
     }
-    require_distinct(args.data(), n, "shadows");
-    rate = number(args[2 * n], "decay");
   }
 };
+
+struct EmaUpdate {
+  Pairs pairs;
+  const float* rate;
+
+  explicit EmaUpdate(Arguments& args) {
+    const int64_t length = args.list_length(/*lists=*/2, /*others=*/2);
+    const List shadows = args.next_list("shadows", length);
+    pairs = Pairs(shadows, args.next_list("params", length));
+    rate = args.next("rate").number();
+    args.next("workspace");  // An op must have an output.
+  }
+
+  static Shape output_shapes(InputShapes) { return workspace_shape(0); }
+
+  Copy copy_of_integers() const { return {pairs.integers, rate}; }
+};
+
+namespace backend {
+void run(const EmaUpdate& problem, void* stream);
+}
 
 }  // namespace msf

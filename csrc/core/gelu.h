@@ -1,9 +1,8 @@
-// Gelu(x, bias?, tanh) -> y
-// GeluGrad(x, dy, tanh) -> dx
-// BiasGeluGrad(x, dy, bias, tanh) -> dx, dbias, workspace
+// y = gelu(x + bias), with the bias along the last axis. gelu_rule.h has the arithmetic.
 #pragma once
 
-#include "core/tensor.h"
+#include "core/arguments.h"
+#include "core/column_sums.h"
 
 namespace msf {
 
@@ -12,15 +11,17 @@ struct Gelu {
   Span x, bias, y;
   const int64_t* use_tanh;
 
-  explicit Gelu(const Args& args) {
-    require_count(args, 4);
-    rows = args[0].rows();
-    cols = args[0].cols();
-    x = floats(args[0], "input");
-    bias = optional_floats(args[1], cols, "bias");
-    use_tanh = integer(args[2], "approximate");
-    y = like(args[3], args[0], "output");
+  explicit Gelu(Arguments& args) {
+    const Tensor& input = args.next("input");
+    rows = input.rows();
+    cols = input.cols();
+    x = input.floats();
+    bias = args.next("bias").optional_floats(cols);
+    use_tanh = args.next("use_tanh").integer();
+    y = args.next("y").like(input);
   }
+
+  static Shape output_shapes(InputShapes in) { return in.next(); }
 };
 
 struct GeluGrad {
@@ -30,21 +31,38 @@ struct GeluGrad {
   const int64_t* use_tanh;
   Tensor scratch{};
 
-  GeluGrad(const Args& args, bool with_bias) {
-    require_count(args, with_bias ? 7 : 4);
-    const Tensor &input = args[0], *rest = &args[with_bias ? 3 : 2];
+  explicit GeluGrad(Arguments& args, bool with_bias = false) {
+    const Tensor& input = args.next("input");
     rows = input.rows();
     cols = input.cols();
-    x = floats(input, "input");
-    dy = like(args[1], input, "the output's gradient");
-    use_tanh = integer(rest[0], "approximate");
-    dx = like(rest[1], input, "output");
+    x = input.floats();
+    dy = args.next("dy").like(input);
+    if (with_bias) bias = args.next("bias").floats(cols);
+    use_tanh = args.next("use_tanh").integer();
+    dx = args.next("dx").like(input);
     if (with_bias) {
-      bias = floats(args[2], cols, "bias");
-      dbias = float32s(rest[2], cols, "output");
-      scratch = rest[3];
+      dbias = args.next("dbias").float32s(cols);
+      scratch = args.next("workspace");
     }
   }
+
+  static Shape output_shapes(InputShapes in) { return in.next(); }
 };
+
+struct BiasGeluGrad : GeluGrad {
+  explicit BiasGeluGrad(Arguments& args) : GeluGrad(args, /*with_bias=*/true) {}
+
+  static Shapes output_shapes(InputShapes in) {
+    const Shape input = in.next();
+    in.skip({"dy"});
+    const Shape bias = in.next();
+    return {input, bias, column_sums_workspace_shape(input, /*sums=*/1)};
+  }
+};
+
+namespace backend {
+void run(const Gelu& problem, void* stream);
+void run(const GeluGrad& problem, void* stream);
+}  // namespace backend
 
 }  // namespace msf

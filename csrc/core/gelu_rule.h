@@ -1,4 +1,5 @@
-// The arithmetic of GELU, written once for scalars and SIMD vectors.
+// The arithmetic of GELU, written once for scalars and SIMD vectors. Ascend shares the
+// polynomials, which keep to the statements that rule.h allows on a tile.
 //
 // gelu(x) = x * cdf(x). Both forms of cdf are symmetric, so all follows from the tail cdf(-|x|).
 // Working there avoids the cancellation in 1 + erf(x) and 1 + tanh(x) for negative x, and the tail
@@ -8,7 +9,7 @@
 // flushes to 0 what float32 cannot hold in a normal number.
 #pragma once
 
-#include "core/span.h"
+#include "core/rule.h"
 
 namespace msf {
 
@@ -18,6 +19,12 @@ struct Tail {
   V density;  // cdf'(a)
 };
 
+// p = (p + c) * x, for each coefficient in turn.
+template <class V, class... Coefficients>
+MSF_RULE void horner(V& p, const V& x, Coefficients... c) {
+  ((p += c, p *= x), ...);
+}
+
 struct ErfForm {
   // A minimax fit of cdf(-a) * exp(a^2 / 2) on [0, 14], with a relative error of 1.5e-7.
   static constexpr float kShrink = 0.3f, c1 = 0.119629302f, c2 = 0.120753905f, c3 = 0.0999138015f,
@@ -25,12 +32,19 @@ struct ErfForm {
                          c7 = -0.157202049f, c8 = 0.0356745406f;
   static constexpr float kPeak = 0.39894228f;
 
+  // fit = c1 * t + ... + c8 * t^8, for t = 1 / (1 + kShrink * a).
+  template <class V>
+  static MSF_RULE void set_fit(V& fit, const V& t) {
+    fit = t * c8;
+    horner(fit, t, c7, c6, c5, c4, c3, c2, c1);
+  }
+
   template <class Math, class V>
   static MSF_INLINE Tail<V> tail(V a) {
-    const V t = Math::reciprocal(a * kShrink + 1.0f);
-    const V p = ((((((t * c8 + c7) * t + c6) * t + c5) * t + c4) * t + c3) * t + c2) * t + c1;
+    V fit;
+    set_fit(fit, Math::reciprocal(a * kShrink + 1.0f));
     const V bell = Math::exp(a * a * -0.5f);
-    return {p * t * bell, bell * kPeak};
+    return {fit * bell, bell * kPeak};
   }
 };
 
@@ -38,12 +52,28 @@ struct TanhForm {
   // (1 + tanh(-u)) / 2 = e / (1 + e) with e = exp(-2u), and 2u = k1 * a + k3 * a^3.
   static constexpr float k1 = 1.59576912f, k3 = 0.0713548163f;
 
+  // exponent = -2u.
+  template <class V>
+  static MSF_RULE void set_exponent(V& exponent, const V& a, const V& a_squared) {
+    exponent = a_squared * -k3;
+    horner(exponent, a, -k1);
+  }
+
+  // slope = the derivative of 2u.
+  template <class V>
+  static MSF_RULE void set_slope(V& slope, const V& a_squared) {
+    slope = a_squared * (3 * k3);
+    slope += k1;
+  }
+
   template <class Math, class V>
   static MSF_INLINE Tail<V> tail(V a) {
-    const V a2 = a * a;
-    const V e = Math::exp(a * (a2 * -k3 - k1));
+    V exponent, slope;
+    set_exponent(exponent, a, a * a);
+    set_slope(slope, a * a);
+    const V e = Math::exp(exponent);
     const V head = Math::reciprocal(e + 1.0f), mass = e * head;
-    return {mass, mass * head * (a2 * (3 * k3) + k1)};
+    return {mass, mass * head * slope};
   }
 };
 

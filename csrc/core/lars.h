@@ -1,60 +1,74 @@
-// LarsUpdate(adapt, params..., grads..., velocities..., settings...) -> workspace
-// LarsScale(adapt, params..., grads..., settings...) -> scaled grads..., workspace
-//
-// The settings are lr, weight_decay, momentum, dampening, coefficient, epsilon, loss_scale, flags.
-// `adapt` comes first because its shape is the only way for InferShape to learn the list length.
+// LarsUpdate takes the whole step of lars_rule.h. LarsScale returns the scaled gradients, for
+// another optimizer to step with.
 #pragma once
 
 #include "core/lars_rule.h"
-#include "core/tensor.h"
+#include "core/multi_tensor.h"
 
 namespace msf {
 
-struct LarsTensor {
-  Span weight, grad;
-  Span result;  // The velocity, or under `scale_only` the scaled gradient.
-  int64_t numel;
+struct LarsSettings {
+  PerTensor adapt, lr, weight_decay;
+  const float *momentum, *dampening, *coefficient, *epsilon, *loss_scale;
+  const int64_t* flags;
 };
 
-inline PerTensor per_tensor(const Tensor& t, size_t tensors, const char* name) {
-  const bool shared = t.numel() == 1;
-  return {float32s(t, shared ? 1 : tensors, name), shared ? 0 : 1};
+// `adapt` has a value for each tensor, and comes first to give the length of the lists.
+inline LarsSettings read_lars_settings(const Tensor& adapt, Arguments& args) {
+  return {per_tensor(adapt, adapt.numel()),
+          per_tensor(args.next("lr"), adapt.numel()),
+          per_tensor(args.next("weight_decay"), adapt.numel()),
+          args.next("momentum").number(),
+          args.next("dampening").number(),
+          args.next("coefficient").number(),
+          args.next("epsilon").number(),
+          args.next("loss_scale").number(),
+          args.next("flags").integer()};
 }
 
-struct Lars {
-  std::vector<LarsTensor> tensors;
+struct LarsProblem {
+  Entries<3> entries;
   LarsSettings settings;
-  bool scale_only;
   Tensor scratch;
+};
 
-  Lars(const Args& args, bool scale_only) : scale_only(scale_only) {
-    constexpr size_t kSettings = 8;
-    const size_t n = list_length(args, 3, kSettings + 2);
-    const Tensor *weights = &args[1], *grads = weights + n;
-    const Tensor* results = grads + n + (scale_only ? kSettings : 0);
-    const Tensor* rest = grads + n + (scale_only ? 0 : n);
-    tensors.reserve(n);
-    for (size_t i = 0; i < n; ++i) {
-      require(grads[i].same_shape(weights[i]), "grads", "must have the shapes of params");
-      require(results[i].same_shape(weights[i]), "velocities", "must have the shapes of params");
-      tensors.push_back({floats(weights[i], "params"), floats(grads[i], "grads"),
-                         floats(results[i], "velocities"), weights[i].numel()});
-    }
-    Args targets(weights, weights + n);
-    targets.insert(targets.end(), results, results + n);
-    require_distinct(targets.data(), targets.size(), "params and velocities");
+struct LarsUpdate : LarsProblem {
+  explicit LarsUpdate(Arguments& args) {
+    const Tensor& adapt = args.next("adapt");
+    const int64_t length = length_given_by(adapt);
+    const List params = args.next_list("params", length);
+    const List grads = args.next_list("grads", length);
+    const List velocities = args.next_list("velocities", length);
+    settings = read_lars_settings(adapt, args);
+    scratch = args.next("workspace");
+    entries = float_entries(params, grads, velocities);
+    require_distinct({params, velocities}, "params and velocities");
+  }
 
-    settings = {per_tensor(args[0], n, "adapt"),
-                per_tensor(rest[0], n, "lr"),
-                per_tensor(rest[1], n, "weight_decay"),
-                number(rest[2], "momentum"),
-                number(rest[3], "dampening"),
-                number(rest[4], "coefficient"),
-                number(rest[5], "epsilon"),
-                number(rest[6], "loss_scale"),
-                integer(rest[7], "flags")};
-    scratch = args.back();
+  static Shape output_shapes(InputShapes in) {
+    return norms_workspace_shape(in.next_counted_list());
   }
 };
+
+struct LarsScale : LarsProblem {
+  explicit LarsScale(Arguments& args) {
+    const Tensor& adapt = args.next("adapt");
+    const int64_t length = length_given_by(adapt);
+    const List params = args.next_list("params", length);
+    const List grads = args.next_list("grads", length);
+    settings = read_lars_settings(adapt, args);
+    entries = float_entries(params, grads, args.next_list("scaled", length));
+    scratch = args.next("workspace");
+  }
+
+  static Shapes output_shapes(InputShapes in) {
+    return with_norms_workspace(in.next_counted_list());
+  }
+};
+
+namespace backend {
+void run(const LarsUpdate& problem, void* stream);
+void run(const LarsScale& problem, void* stream);
+}  // namespace backend
 
 }  // namespace msf

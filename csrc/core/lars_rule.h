@@ -1,71 +1,105 @@
-// The arithmetic of LARS, written once for scalars and SIMD vectors.
+// LARS (You, Gitman and Ginsburg, 2017), as MindSpore defines it. For g = grad / loss_scale:
+//
+//   ratio    = coefficient * |w| / (|g| + weight_decay * |w| + epsilon)
+//   scaled   = ratio * (g + weight_decay * w)
+//   velocity = momentum * velocity + (1 - dampening) * scaled
+//   w       -= lr * velocity,  or with Nesterov  lr * (scaled + momentum * velocity)
 #pragma once
 
-#include <cmath>
-
 #include "core/options.h"
-#include "core/span.h"
+#include "core/rule.h"
 
 namespace msf {
 
-// One value for all tensors (stride 0), or one each.
-struct PerTensor {
-  const float* values;
-  int stride;
-
-  MSF_INLINE float operator[](int64_t tensor) const { return values[tensor * stride]; }
-};
-
-struct LarsSettings {
-  PerTensor adapt, lr, weight_decay;
-  const float *momentum, *dampening, *coefficient, *epsilon, *loss_scale;
-  const int64_t* flags;
-};
-
 // The settings of one tensor. Construct it only where the settings' memory can be read.
-struct LarsRule {
-  bool adapt;
+struct Lars {
+  bool adapts;
   float lr, decay, momentum, undamped, coefficient, epsilon, unscale;
   int64_t flags;
 
-  MSF_INLINE LarsRule(const LarsSettings& s, int64_t tensor)
-      : adapt(s.adapt[tensor] != 0),
-        lr(s.lr[tensor]),
-        decay(adapt ? s.weight_decay[tensor] : 0),
-        momentum(*s.momentum),
-        undamped(1 - *s.dampening),
-        coefficient(*s.coefficient),
-        epsilon(*s.epsilon),
-        unscale(1 / *s.loss_scale),
-        flags(*s.flags) {}
+  template <class Settings>
+  MSF_RULE Lars(int64_t tensor, const Settings& s)
+      : adapts(value_of(s.adapt, tensor) != 0),
+        lr(value_of(s.lr, tensor)),
+        decay(adapts ? value_of(s.weight_decay, tensor) : 0),
+        momentum(value_of(s.momentum)),
+        undamped(1 - value_of(s.dampening)),
+        coefficient(value_of(s.coefficient)),
+        epsilon(value_of(s.epsilon)),
+        unscale(1 / value_of(s.loss_scale)),
+        flags(value_of(s.flags)) {}
 
-  // What the trust ratio divides by the norm of.
-  template <class V>
-  MSF_INLINE V measured(V w, V g) const {
-    return flags & kDecayInNorm ? g * unscale + w * decay : g * unscale;
-  }
-
-  // From the sums of squares of the weight and of measured().
-  MSF_INLINE float trust_ratio(double weight_squares, double grad_squares) const {
-    if (!adapt) return 1;
-    const double w = sqrt(weight_squares), g = sqrt(grad_squares);
-    const double divisor = g + (flags & kDecayInNorm ? 0 : decay * w) + epsilon;
-    double ratio = divisor == 0 ? 0 : coefficient * w / divisor;
-    if ((flags & kSkipZeroNorm) && (w == 0 || g == 0)) ratio = 1;
+  // From the norms of what LarsNorms leaves. Real is double where the device has it.
+  template <class Real>
+  MSF_RULE float trust_ratio(Real weight_norm, Real grad_norm) const {
+    if (!adapts) return 1;
+    const Real divisor = grad_norm + (flags & kDecayInNorm ? 0 : decay * weight_norm) + epsilon;
+    Real ratio = divisor == 0 ? 0 : coefficient * weight_norm / divisor;
+    if ((flags & kSkipZeroNorm) && (weight_norm == 0 || grad_norm == 0)) ratio = 1;
     if ((flags & kUseClip) && ratio != 0) ratio = ratio >= lr ? 1 : ratio / lr;
     return static_cast<float>(ratio);
   }
 
   template <class V>
-  MSF_INLINE V scaled(float ratio, V w, V g) const {
-    return (g * unscale + w * decay) * ratio;
+  MSF_RULE void scale(V& scaled, const V& weight, const V& grad, float ratio) const {
+    scaled = grad * unscale;
+    scaled += weight * decay;
+    scaled *= ratio;
   }
+};
+
+// Leaves the two tensors whose norms the trust ratio needs.
+struct LarsNorms : Operands<kRead, kRead> {
+  Lars lars;
+
+  template <class Settings>
+  MSF_RULE LarsNorms(int64_t tensor, const Settings& settings) : lars(tensor, settings) {}
+
+  MSF_RULE bool acts() const { return lars.adapts; }
 
   template <class V>
-  MSF_INLINE void step(float ratio, V& w, V g, V& velocity) const {
-    g = scaled(ratio, w, g);
-    velocity = velocity * momentum + g * undamped;
-    w -= (flags & kNesterov ? g + velocity * momentum : velocity) * lr;
+  MSF_RULE void operator()(const V& weight, V& grad) const {
+    grad *= lars.unscale;
+    if (lars.flags & kDecayInNorm) grad += weight * lars.decay;
+  }
+};
+
+struct LarsWithRatio {
+  Lars lars;
+  float ratio;
+
+  template <class Settings, class Ratios>
+  MSF_RULE LarsWithRatio(int64_t tensor, const Settings& settings, const Ratios& ratios)
+      : lars(tensor, settings), ratio(ratios[tensor]) {}
+};
+
+struct LarsScaleRule : Operands<kRead, kRead, kWritten>, LarsWithRatio {
+  template <class... Given>
+  MSF_RULE explicit LarsScaleRule(int64_t tensor, const Given&... given)
+      : LarsWithRatio(tensor, given...) {}
+
+  template <class V>
+  MSF_RULE void operator()(const V& weight, const V& grad, V& scaled) const {
+    lars.scale(scaled, weight, grad, ratio);
+  }
+};
+
+struct LarsStepRule : Operands<kUpdated, kRead, kUpdated>, LarsWithRatio {
+  template <class... Given>
+  MSF_RULE explicit LarsStepRule(int64_t tensor, const Given&... given)
+      : LarsWithRatio(tensor, given...) {}
+
+  template <class V>
+  MSF_RULE void operator()(V& weight, V& grad, V& velocity) const {
+    lars.scale(grad, weight, grad, ratio);
+    velocity *= lars.momentum;
+    velocity += grad * lars.undamped;
+    if (lars.flags & kNesterov) {
+      grad += velocity * lars.momentum;
+      weight += grad * -lars.lr;
+    } else {
+      weight += velocity * -lars.lr;
+    }
   }
 };
 

@@ -1,12 +1,11 @@
-// LayerNorm(x, weight?, bias?, eps) -> y
-// ResidualLayerNorm(x, residual, weight?, bias?, eps) -> y, sum
-// LayerNormGrad(x, dy, dsum?, weight?, eps) -> dx, dweight, dbias, workspace
+// y = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, over the last axis.
 //
-// All normalise the last axis. The backward kernel recomputes each row's mean and variance: it has
-// the row at hand anyway, and the forward op stays free of extra outputs.
+// The backward kernel recomputes each row's mean and variance: it has the row at hand anyway, and
+// the forward op stays free of extra outputs.
 #pragma once
 
-#include "core/tensor.h"
+#include "core/arguments.h"
+#include "core/column_sums.h"
 
 namespace msf {
 
@@ -15,23 +14,30 @@ struct LayerNorm {
   Span x, residual{}, weight, bias, y, sum{};
   const float* eps;
 
-  LayerNorm(const Args& args, bool with_residual) {
-    require_count(args, with_residual ? 7 : 5);
-    const Tensor &input = args[0], *rest = &args[with_residual ? 2 : 1];
+  explicit LayerNorm(Arguments& args, bool with_residual = false) {
+    const Tensor& input = args.next("input");
     rows = input.rows();
     cols = input.cols();
-    x = floats(input, "input");
-    weight = optional_floats(rest[0], cols, "weight");
-    bias = optional_floats(rest[1], cols, "bias");
-    eps = number(rest[2], "eps");
-    y = like(rest[3], input, "output");
-    if (with_residual) {
-      residual = like(args[1], input, "residual");
-      sum = like(rest[4], input, "output");
-    }
+    x = input.floats();
+    if (with_residual) residual = args.next("residual").like(input);
+    weight = args.next("weight").optional_floats(cols);
+    bias = args.next("bias").optional_floats(cols);
+    eps = args.next("eps").number();
+    y = args.next("y").like(input);
+    if (with_residual) sum = args.next("sum").like(input);
   }
+
+  static Shape output_shapes(InputShapes in) { return in.next(); }
 };
 
+// Normalises sum = input + residual, and returns that too.
+struct ResidualLayerNorm : LayerNorm {
+  explicit ResidualLayerNorm(Arguments& args) : LayerNorm(args, /*with_residual=*/true) {}
+
+  static Shapes output_shapes(InputShapes in) { return Shapes(2, in.next()); }
+};
+
+// `dsum`, the gradient of a residual sum, is added to dx.
 struct LayerNormGrad {
   int64_t rows, cols;
   Span x, dy, dsum, weight, dx;
@@ -39,21 +45,30 @@ struct LayerNormGrad {
   const float* eps;
   Tensor scratch;
 
-  explicit LayerNormGrad(const Args& args) {
-    require_count(args, 9);
-    const Tensor& input = args[0];
+  explicit LayerNormGrad(Arguments& args) {
+    const Tensor& input = args.next("input");
     rows = input.rows();
     cols = input.cols();
-    x = floats(input, "input");
-    dy = like(args[1], input, "the output's gradient");
-    dsum = args[2].present() ? like(args[2], input, "the sum's gradient") : Span{};
-    weight = optional_floats(args[3], cols, "weight");
-    eps = number(args[4], "eps");
-    dx = like(args[5], input, "output");
-    dweight = float32s(args[6], cols, "output");
-    dbias = float32s(args[7], cols, "output");
-    scratch = args[8];
+    x = input.floats();
+    dy = args.next("dy").like(input);
+    dsum = args.next("dsum").optional_like(input);
+    weight = args.next("weight").optional_floats(cols);
+    eps = args.next("eps").number();
+    dx = args.next("dx").like(input);
+    dweight = args.next("dweight").float32s(cols);
+    dbias = args.next("dbias").float32s(cols);
+    scratch = args.next("workspace");
+  }
+
+  static Shapes output_shapes(InputShapes in) {
+    const Shape input = in.next(), row{last_dim(input)};
+    return {input, row, row, column_sums_workspace_shape(input, /*sums=*/2)};
   }
 };
+
+namespace backend {
+void run(const LayerNorm& problem, void* stream);
+void run(const LayerNormGrad& problem, void* stream);
+}  // namespace backend
 
 }  // namespace msf

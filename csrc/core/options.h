@@ -1,4 +1,4 @@
-// The integers that select an op's variant. Mirrored in mindspore_fused/ops.
+// The integers that select an op's variant. Mirrored in mindspore_fused/_catalog.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
 // Attention forward: each task takes one panel of queries past the keys, with an online softmax.
-#include "core/backend.h"
+#include "core/entry_point.h"
 #include "cpu/attention_tile.h"
 #include "cpu/pool.h"
 
@@ -81,3 +81,5 @@ void msf::backend::run(const Attention& p, void*) {
     cpu::attend(p, {head / p.heads, head % p.heads, cpu::piece(panel, cpu::kPanel, p.queries)});
   });
 }
+
+MSF_ATTENTION_ENTRY_POINTS(Attention)

@@ -3,7 +3,7 @@
 //   dS = P * (dO V^T - rowsum(dO * O))     dV = P^T dO     dQ = scale dS K     dK = scale dS^T Q
 //
 // and the bias gets dS. One task owns each output, so nothing is accumulated across threads.
-#include "core/backend.h"
+#include "core/entry_point.h"
 #include "cpu/attention_tile.h"
 #include "cpu/pool.h"
 
@@ -224,3 +224,6 @@ void msf::backend::run(const AttentionGrad& p, void*) { cpu::backward(p); }
 void msf::backend::run(const AttentionBiasGrad& p, void*) { cpu::bias_backward(p); }
 
 int64_t msf::backend::attention_grad_workspace(int64_t) { return 0; }
+
+MSF_ATTENTION_ENTRY_POINTS(AttentionGrad)
+MSF_ATTENTION_ENTRY_POINTS(AttentionBiasGrad)

@@ -1,4 +1,5 @@
-#include "core/backend.h"
+#include "core/gelu.h"
+#include "core/entry_point.h"
 #include "core/gelu_rule.h"
 #include "cpu/output.h"
 #include "cpu/rows.h"
@@ -77,7 +78,7 @@ void backward(const GeluGrad& p, const T* x) {
   Buffer biases;
   const float* bias = biases.widened(p.bias, p.cols, 0);
   const RowBlocks blocks = RowBlocks::for_column_sums(p.rows, p.cols);
-  float* memory = workspace(p.scratch, ColumnSums::floats_needed(p.rows, p.cols));
+  float* memory = p.scratch.workspace(ColumnSums::floats_needed(p.rows, p.cols));
   const ColumnSums dbias(memory, blocks.size(), p.cols);
   blocks.in_parallel([&](int64_t block, int64_t first, int64_t end) {
     float* part = dbias.start(block);
@@ -103,3 +104,7 @@ void msf::backend::run(const GeluGrad& p, void*) {
     *p.use_tanh ? cpu::backward<TanhForm>(p, x) : cpu::backward<ErfForm>(p, x);
   });
 }
+
+MSF_ENTRY_POINT(Gelu)
+MSF_ENTRY_POINT(GeluGrad)
+MSF_ENTRY_POINT(BiasGeluGrad)

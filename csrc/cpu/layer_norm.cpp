@@ -1,6 +1,7 @@
 #include <cmath>
 
-#include "core/backend.h"
+#include "core/entry_point.h"
+#include "core/layer_norm.h"
 #include "cpu/output.h"
 #include "cpu/rows.h"
 
@@ -115,7 +116,7 @@ void backward(const LayerNormGrad& p, const T* x) {
   const Output dx(p.dx.as<T>(), p.rows, p.cols);
   const RowBlocks blocks = RowBlocks::for_column_sums(p.rows, p.cols);
   const int64_t floats = ColumnSums::floats_needed(p.rows, p.cols);
-  float* memory = workspace(p.scratch, 2 * floats);
+  float* memory = p.scratch.workspace(2 * floats);
   const ColumnSums dweight(memory, blocks.size(), p.cols);
   const ColumnSums dbias(memory + floats, blocks.size(), p.cols);
   blocks.in_parallel([&](int64_t block, int64_t first, int64_t end) {
@@ -141,6 +142,6 @@ void msf::backend::run(const LayerNormGrad& p, void*) {
   cpu::with_floats(p.x, [&](const auto* x) { cpu::backward(p, x); });
 }
 
-int64_t msf::backend::column_sums_workspace(int64_t rows, int64_t cols) {
-  return cpu::ColumnSums::floats_needed(rows, cols);
-}
+MSF_ENTRY_POINT(LayerNorm)
+MSF_ENTRY_POINT(ResidualLayerNorm)
+MSF_ENTRY_POINT(LayerNormGrad)

@@ -1,58 +1,15 @@
-// Cuts a list of tensors into tasks of about equal element counts.
+// The harness of multi-tensor ops: runs a rule (core/rule.h) all over a list of entries, in tasks
+// of about equal element counts.
 #pragma once
 
-#include <algorithm>
-#include <vector>
+#include <array>
+#include <utility>
 
+#include "core/multi_tensor.h"
 #include "cpu/memory.h"
 #include "cpu/pool.h"
 
 namespace msf::cpu {
-
-// A piece of one tensor. `index` counts chunks across the list, and places partial results.
-struct Chunk {
-  int64_t index, tensor, begin, numel;
-};
-
-class Chunks {
- public:
-  static constexpr int64_t kSize = 1 << 15;
-
-  // Large tensors are split, and small neighbours share a task.
-  template <class Tensor>
-  Chunks(const std::vector<Tensor>& tensors, int64_t first, int64_t end) {
-    int64_t in_task = kSize;
-    for (int64_t t = first; t < end; ++t) {
-      for (int64_t begin = 0; begin < tensors[t].numel; begin += kSize) {
-        if (in_task >= kSize) {
-          task_starts_.push_back(size());
-          in_task = 0;
-        }
-        chunks_.push_back({size(), t, begin, std::min(kSize, tensors[t].numel - begin)});
-        in_task += chunks_.back().numel;
-      }
-    }
-    task_starts_.push_back(size());
-  }
-
-  template <class Tensor>
-  explicit Chunks(const std::vector<Tensor>& tensors) : Chunks(tensors, 0, tensors.size()) {}
-
-  int64_t size() const { return chunks_.size(); }
-  auto begin() const { return chunks_.begin(); }
-  auto end() const { return chunks_.end(); }
-
-  template <class Body>
-  void in_parallel(const Body& body) const {
-    parallel_for(task_starts_.size() - 1, [&](int64_t task) {
-      for (int64_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) body(chunks_[i]);
-    });
-  }
-
- private:
-  std::vector<Chunk> chunks_;
-  std::vector<int64_t> task_starts_;
-};
 
 // In double, where the square of any float32 neither overflows nor vanishes.
 class SumOfSquares {
@@ -83,6 +40,125 @@ class SumOfSquares {
  private:
   using Doubles = double __attribute__((vector_size(sizeof(Vec))));
   Doubles low_{}, high_{};
+};
+
+// Calls body(0), body(1) and so on, with constants, so that what they index stays in registers.
+template <class Body, int... kOperand>
+MSF_INLINE void for_each_operand(std::integer_sequence<int, kOperand...>, Body body) {
+  (body(std::integral_constant<int, kOperand>{}), ...);
+}
+
+// For each vector of an entry: loads what the rule reads, applies it, and then calls
+// keep(operand, its values, element index, count) for each operand.
+template <class Rule, int N, class Keep>
+MSF_INLINE void sweep(const Rule rule, const Entry<N> entry, Keep keep) {
+  static_assert(Rule::kCount <= N);
+  constexpr auto operands = std::make_integer_sequence<int, Rule::kCount>();
+  if (!rule.acts()) return;
+  for_each_vector(entry.numel, [&](int64_t i, auto count) {
+    Vec values[Rule::kCount] = {};
+    for_each_operand(operands, [&](auto operand) {
+      if (!Rule::allows(kRead, operand)) return;
+      prefetch((entry.spans[operand] + i).data);
+      values[operand] = load(entry.spans[operand], i, count);
+    });
+    call(rule, values);
+    for_each_operand(operands, [&](auto operand) { keep(operand, values[operand], i, count); });
+  });
+}
+
+template <class Rule, int N>
+__attribute__((flatten)) void update_entry(const Rule rule, const Entry<N> entry) {
+  sweep(rule, entry, [&](auto operand, Vec values, int64_t i, auto count) {
+    if (Rule::allows(kWritten, operand)) store(entry.spans[operand], i, values, count);
+  });
+}
+
+// One sum for each operand.
+template <class Rule>
+using Squares = std::array<double, Rule::kCount>;
+
+template <class Rule, int N>
+__attribute__((flatten)) Squares<Rule> sum_squares_of_entry(const Rule rule, const Entry<N> entry) {
+  SumOfSquares sums[Rule::kCount];
+  // Past `count` a load gives zeros, and a rule that is summed must keep them so.
+  sweep(rule, entry, [&](auto operand, Vec values, int64_t, auto) { sums[operand].add(values); });
+  Squares<Rule> totals;
+  for_each_operand(std::make_integer_sequence<int, Rule::kCount>(),
+                   [&](auto operand) { totals[operand] = sums[operand].total(); });
+  return totals;
+}
+
+constexpr int64_t kChunkSize = 1 << 15;
+
+// The entries [first, end) of a list, cut up: large ones are split, and small neighbours share a
+// task. The cuts depend on the sizes alone, and so do the bits of a sum.
+template <int N>
+class Chunks {
+ public:
+  Chunks(const Entries<N>& entries, int64_t first, int64_t end) : first_(first), end_(end) {
+    int64_t in_task = kChunkSize;
+    for (int64_t tensor = first; tensor < end; ++tensor) {
+      for (int64_t begin = 0; begin < entries[tensor].numel; begin += kChunkSize) {
+        if (in_task >= kChunkSize) {
+          task_starts_.push_back(chunks_.size());
+          in_task = 0;
+        }
+        Entry<N> part = entries[tensor];
+        for (Span& span : part.spans) span = span + begin;
+        part.numel = std::min(kChunkSize, part.numel - begin);
+        chunks_.push_back({tensor, part});
+        in_task += part.numel;
+      }
+    }
+    task_starts_.push_back(chunks_.size());
+  }
+
+  explicit Chunks(const Entries<N>& entries) : Chunks(entries, 0, entries.size()) {}
+
+  // Calls body(the chunk's number, its entry's number, its part of that entry).
+  template <class Body>
+  void in_parallel(const Body& body) const {
+    parallel_for(task_starts_.size() - 1, [&](int64_t task) {
+      for (int64_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
+        body(i, chunks_[i].tensor, chunks_[i].part);
+      }
+    });
+  }
+
+  // Applies Rule(the entry's number, settings...), and stores what it writes.
+  template <class Rule, class... Settings>
+  void update(const Settings&... settings) const {
+    in_parallel([&](int64_t, int64_t tensor, const Entry<N>& part) {
+      update_entry(Rule(tensor, settings...), part);
+    });
+  }
+
+  // Stores nothing, and returns for each entry the sums of the squares of what the rule leaves.
+  template <class Rule, class... Settings>
+  std::vector<Squares<Rule>> sum_squares(const Settings&... settings) const {
+    std::vector<Squares<Rule>> of_chunk(chunks_.size()), of_entry(end_ - first_);
+    in_parallel([&](int64_t chunk, int64_t tensor, const Entry<N>& part) {
+      of_chunk[chunk] = sum_squares_of_entry(Rule(tensor, settings...), part);
+    });
+    serially([&] {
+      for (size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
+        Squares<Rule>& sums = of_entry[chunks_[chunk].tensor - first_];
+        for (int i = 0; i < Rule::kCount; ++i) sums[i] += of_chunk[chunk][i];
+      }
+    });
+    return of_entry;
+  }
+
+ private:
+  struct Chunk {
+    int64_t tensor;
+    Entry<N> part;
+  };
+
+  int64_t first_, end_;
+  std::vector<Chunk> chunks_;
+  std::vector<int64_t> task_starts_;
 };
 
 }  // namespace msf::cpu

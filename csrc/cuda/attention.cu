@@ -1,6 +1,6 @@
 // Attention in the manner of FlashAttention-2: a block owns queries, and its softmax is kept up to
 // date as keys stream past, so the scores never leave the registers.
-#include "core/backend.h"
+#include "core/entry_point.h"
 #include "cuda/attention_tile.cuh"
 
 namespace msf::cuda {
@@ -86,6 +86,11 @@ bool has_tensor_cores() {
 
 }  // namespace msf::cuda
 
+const char* msf::backend::refusal(const AttentionKind& kind) {
+  if (kind.head_size > 0 && kind.head_size <= 128) return nullptr;
+  return "CUDA attention needs a fixed head size of at most 128";
+}
+
 void msf::backend::run(const Attention& p, void* stream) {
   using namespace cuda;
   with_math(p, true, [&](auto math) {
@@ -94,3 +99,6 @@ void msf::backend::run(const Attention& p, void* stream) {
     launch(attention_kernel<Math>, grid, stream, p);
   });
 }
+
+MSF_ATTENTION_ENTRY_POINTS(Attention)
+MSF_ATTENTION_REFUSALS()

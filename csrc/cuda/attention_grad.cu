@@ -3,7 +3,7 @@
 //
 // One kernel owns queries and another keys. That takes seven products where atomic sums would take
 // five, and in return gives the same bits on every run.
-#include "core/backend.h"
+#include "core/entry_point.h"
 #include "cuda/attention_tile.cuh"
 
 namespace msf::cuda {
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
 
 void msf::backend::run(const AttentionGrad& p, void* stream) {
   using namespace cuda;
-  float* deltas = workspace(p.scratch, p.batch * p.heads * p.queries);
+  float* deltas = p.scratch.workspace(p.batch * p.heads * p.queries);
   with_math(p, are_aligned(p.dout.span, p.dq.span, p.dk.span, p.dv.span), [&](auto math) {
     using Math = decltype(math);
     const Grid queries = grid_over<Math>(p, p.heads, p.queries, sizeof(QueryTiles<Math>));
@@ -230,3 +230,6 @@ void msf::backend::run(const AttentionBiasGrad& p, void* stream) {
 }
 
 int64_t msf::backend::attention_grad_workspace(int64_t query_rows) { return query_rows; }
+
+MSF_ATTENTION_ENTRY_POINTS(AttentionGrad)
+MSF_ATTENTION_ENTRY_POINTS(AttentionBiasGrad)

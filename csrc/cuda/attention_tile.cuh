@@ -125,7 +125,7 @@ bool has_tensor_cores();
 // Calls body(Math) with the products that suit the problem.
 template <class Body>
 void with_math(const Attention& p, bool is_aligned, Body body) {
-  require(p.head_size <= 128, "query", "must have a head size of at most 128");
+  require_accepted(p);
   require(std::max({p.batch, p.heads, p.heads * p.queries, p.keys}) <= 1'000'000'000,
           "query and key", "must have at most 1e9 rows in a batch item");
   const DType dtype = p.q.span.dtype;

@@ -1,6 +1,7 @@
 // A thread takes one pack of columns, and so loads its bias once for all its rows. Without a bias
 // the whole tensor is one row.
-#include "core/backend.h"
+#include "core/entry_point.h"
+#include "core/gelu.h"
 #include "core/gelu_rule.h"
 #include "cuda/reduce.cuh"
 
@@ -88,7 +89,7 @@ void msf::backend::run(const GeluGrad& problem, void* stream) {
   using namespace cuda;
   const GeluGrad p = flat_unless_biased(problem);
   const int64_t parts = column_sum_parts(p.rows, p.cols);
-  float* partials = p.bias ? workspace(p.scratch, parts * p.cols) : nullptr;
+  float* partials = p.bias ? p.scratch.workspace(parts * p.cols) : nullptr;
   const bool is_aligned = are_aligned(p.x, p.dy, p.bias, p.dx, p.scratch.span);
   with_packing(p.x.dtype, p.cols, is_aligned, [&](auto packing) {
     using P = decltype(packing);
@@ -97,3 +98,7 @@ void msf::backend::run(const GeluGrad& problem, void* stream) {
   });
   if (p.bias) add_up_parts(partials, parts, p.cols, p.dbias, stream);
 }
+
+MSF_ENTRY_POINT(Gelu)
+MSF_ENTRY_POINT(GeluGrad)
+MSF_ENTRY_POINT(BiasGeluGrad)

@@ -1,5 +1,6 @@
 // A block normalises one row at a time.
-#include "core/backend.h"
+#include "core/entry_point.h"
+#include "core/layer_norm.h"
 #include "cuda/reduce.cuh"
 #include "cuda/row.cuh"
 
@@ -132,7 +133,7 @@ void msf::backend::run(const LayerNormGrad& p, void* stream) {
   using namespace cuda;
   if (p.cols == 0) return;
   const int64_t parts = column_sum_parts(p.rows, p.cols);
-  float* weight_partials = workspace(p.scratch, 2 * parts * p.cols);
+  float* weight_partials = p.scratch.workspace(2 * parts * p.cols);
   float* bias_partials = weight_partials + parts * p.cols;
   const bool is_aligned = are_aligned(p.x, p.dy, p.dsum, p.weight, p.dx, p.scratch.span);
   with_row(p.x.dtype, p.cols, is_aligned, [&](auto row, int threads) {
@@ -143,3 +144,7 @@ void msf::backend::run(const LayerNormGrad& p, void* stream) {
   add_up_parts(weight_partials, parts, p.cols, p.dweight, stream);
   add_up_parts(bias_partials, parts, p.cols, p.dbias, stream);
 }
+
+MSF_ENTRY_POINT(LayerNorm)
+MSF_ENTRY_POINT(ResidualLayerNorm)
+MSF_ENTRY_POINT(LayerNormGrad)

@@ -7,6 +7,7 @@ namespace msf::cuda {
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  static constexpr int kWidth = N;
   T values[N];
 
   MSF_DEVICE T& operator[](int i) { return values[i]; }

@@ -1,6 +1,6 @@
 #include "cuda/reduce.cuh"
 
-#include "core/backend.h"
+#include "core/column_sums.h"
 
 namespace msf::cuda {
 namespace {

@@ -1,6 +1,8 @@
 """Finds the native libraries, wraps them as ops, and chooses between kernel and fallback."""
 
-from mindspore_fused._runtime.cells import can_bypass, forget_graphs, set_class
+from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
+from mindspore_fused._runtime.autograd import is_constant, no_gradient
+from mindspore_fused._runtime.cells import can_bypass, forget_graphs, is_persistent, set_class
 from mindspore_fused._runtime.choice import (
     Choice,
     choose,
@@ -9,19 +11,14 @@ from mindspore_fused._runtime.choice import (
     use_backend,
     why_no_kernels,
 )
-from mindspore_fused._runtime.cpu import empty_on_host
 from mindspore_fused._runtime.devices import is_on_cpu
-from mindspore_fused._runtime.kernel import Bind, Kernel, Op
+from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
 from mindspore_fused._runtime.staging import (
     RunTimeValue,
     TensorSpec,
-    is_constant,
     is_eager,
-    leaf_for_rewriting,
-    no_gradient,
     shape_check,
     staged,
-    without_amp,
 )
 
 __all__ = [
@@ -31,15 +28,17 @@ __all__ = [
     "Op",
     "RunTimeValue",
     "TensorSpec",
+    "Vendor",
     "can_bypass",
     "choose",
+    "count_of",
     "dispatch",
-    "empty_on_host",
     "explain",
     "forget_graphs",
     "is_constant",
     "is_eager",
     "is_on_cpu",
+    "is_persistent",
     "leaf_for_rewriting",
     "no_gradient",
     "set_class",

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from pathlib import Path
+from typing import Any
 
 from mindspore import ops
-from mindspore.ops import signature
 
-from mindspore_fused._runtime.kernel import Backend, Kernel, Op, Unavailable
-from mindspore_fused._runtime.libraries import open_kernels
-
-
-class LibraryBackend(Backend):
-    def __init__(self, name: str, path: Path) -> None:
-        super().__init__(name)
-        self.path, self.library = path, open_kernels(path)
-
-    def _launches(self, kernel_name: str) -> int:
-        counter = self.library[f"{kernel_name}Launches"]
-        counter.restype = ctypes.c_int64
-        return int(counter())
+from mindspore_fused._runtime.backend import Backend
+from mindspore_fused._runtime.kernel import Kernel, Op
+from mindspore_fused._runtime.libraries import Unavailable
+from mindspore_fused._runtime.private_apis import SignatureAccess, TensorType, make_signature
 
 
-class AotBackend(LibraryBackend):
+class AotBackend(Backend):
     """Launches through `ops.Custom`."""
 
     def __init__(self, name: str, path: Path) -> None:
@@ -36,12 +26,22 @@ class AotBackend(LibraryBackend):
         super().__init__(name, path)
 
     def _make_op(self, kernel: Kernel) -> Op:
-        bprop = kernel.gradient(self.bind) if kernel.gradient else None
+        def out_types(*types: Any) -> Any:
+            # Given a bare dtype, a graph would take a 0-d output for a Python number.
+            found = [
+                t if isinstance(t, TensorType) else TensorType(t) for t in kernel.out_dtypes(types)
+            ]
+            return tuple(found) if kernel.signature.has_several_outputs else found[0]
+
         # No shape function and this attribute select the C++ one, which handles dynamic shapes.
-        op = ops.Custom(f"{self.path}:{kernel.name}", None, kernel.out_dtypes, "aot", bprop=bprop)
+        op = ops.Custom(
+            f"{self.path}:{kernel.name}", None, out_types, "aot", bprop=kernel.bprop(self.bind)
+        )
         op.add_prim_attr("reg_op_name", kernel.name)
-        if kernel.multi_output:
+        if kernel.signature.has_several_outputs:
             op.add_prim_attr("multi_output", True)
+        if kernel.signature.has_lists:  # Else a graph takes one length's bprop for another's.
+            op.add_prim_attr("list_length", kernel.length)
         if kernel.writes:
             _declare_writes(op, kernel.writes)
         return op
@@ -51,7 +51,7 @@ def _declare_writes(op: ops.Custom, writes: tuple[bool, ...]) -> None:
     # Without the attribute a graph drops or reorders the op. Without the signatures it writes to
     # a cast copy under `to_float`.
     op.add_prim_attr("side_effect_mem", True)
-    access = {True: signature.sig_rw.RW_WRITE, False: signature.sig_rw.RW_READ}
+    access = {True: SignatureAccess.RW_WRITE, False: SignatureAccess.RW_READ}
     op.set_signatures(
-        tuple(signature.make_sig(f"x{i}", access[written]) for i, written in enumerate(writes))
+        tuple(make_signature(f"x{i}", access[written]) for i, written in enumerate(writes))
     )

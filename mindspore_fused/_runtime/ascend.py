@@ -8,47 +8,37 @@ import importlib.util
 import os
 import shutil
 import sys
-from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, mint
-from mindspore._c_expression.typing import type_to_type_id
-from mindspore.ops.function.grad.grad_func import custom_vjp
 
 from mindspore_fused._runtime import ascend_glue
-from mindspore_fused._runtime.aot import LibraryBackend
 from mindspore_fused._runtime.ascend_glue import TARGETS
-from mindspore_fused._runtime.first_use import FirstUse
-from mindspore_fused._runtime.kernel import Kernel, Op, Unavailable
-from mindspore_fused._runtime.libraries import PACKAGE
-from mindspore_fused._runtime.staging import is_differentiating, is_eager, staged
+from mindspore_fused._runtime.autograd import is_differentiating
+from mindspore_fused._runtime.backend import Backend
+from mindspore_fused._runtime.kernel import Kernel, Op
+from mindspore_fused._runtime.libraries import PACKAGE, Unavailable
+from mindspore_fused._runtime.private_apis import custom_vjp, type_to_type_id
+from mindspore_fused._runtime.staging import is_eager, staged
 
 
-class AscendBackend(LibraryBackend):
+class AscendBackend(Backend):
+    is_checked_on_first_use = True
+
     def __init__(self, name: str, path: Path, glue: Any) -> None:
         super().__init__(name, path)
         glue.so_module.open_library(str(path))
-        self._glue, self.first_use = glue, FirstUse(self)
-
-    def refusal(self, kernel: Kernel, tensors: Sequence[Any]) -> str | None:
-        if not kernel.name.startswith("Attention"):
-            return None
-        query, *_, bias = tensors
-        if query.dtype == ms.float32 or query.shape[-1] not in (64, 128) or bias is not None:
-            return (
-                "Ascend attention needs 16-bit inputs, a fixed head size of 64 or 128, and no bias"
-            )
-        return None
+        self._glue = glue
 
     def _make_op(self, kernel: Kernel) -> Op:
         if kernel.writes:
             return _in_groups(kernel, self._glue)
-        launch = _launcher(kernel, (), self._glue)
+        launch = _launcher(kernel, self._glue)
         differentiable = custom_vjp(launch)
-        differentiable.defbwd(kernel.gradient(self.bind) if kernel.gradient else _no_gradient)
+        differentiable.defbwd(kernel.bprop(self.bind) or _no_gradient)
 
         def op(*args: Any) -> Any:
             # That is a Cell, which in GRAPH_MODE would compile a call from outside any graph.
@@ -70,9 +60,9 @@ def _on_device(number: float) -> Tensor:
     return Tensor(number, ms.int64 if isinstance(number, int) else ms.float32)
 
 
-def _launcher(kernel: Kernel, writes: Sequence[bool], glue: Any) -> Op:
-    name, is_multi = kernel.name, kernel.multi_output
-    targets = tuple(i for i, is_written in enumerate(writes) if is_written)
+def _launcher(kernel: Kernel, glue: Any) -> Op:
+    name, is_multi = kernel.name, kernel.signature.has_several_outputs
+    targets = tuple(i for i, is_written in enumerate(kernel.writes) if is_written)
     # A graph's op needs all its targets, so the first stands in for the missing ones.
     leading = targets + targets[:1] * (TARGETS - len(targets))
     module, graph_op = glue.so_module, glue.msf_update if targets else glue.msf_launch
@@ -84,8 +74,7 @@ def _launcher(kernel: Kernel, writes: Sequence[bool], glue: Any) -> Op:
         passed = (targets if is_eager() else leading) + others
         slot_of = {i: slot for slot, i in reversed(list(enumerate(passed)))}
         slots = [slot_of.get(i, -1) for i in range(len(args))]
-        dtypes = kernel.out_dtypes(*[getattr(arg, "dtype", None) for arg in args])
-        dtypes = dtypes if is_multi else (dtypes,)
+        dtypes = kernel.out_dtypes([getattr(arg, "dtype", None) for arg in args])
         if is_eager():
             return others, (slots, dtypes)
         return others, " ".join(
@@ -116,21 +105,21 @@ def _launcher(kernel: Kernel, writes: Sequence[bool], glue: Any) -> Op:
 
 def _in_groups(kernel: Kernel, glue: Any) -> Op:
     """Splits an update, whose tensors are independent, into calls of at most TARGETS targets."""
-    # Where its lists start, how many there are, and how many of them it writes.
-    start, lists, written = (0, 2, 1) if kernel.name == "EmaUpdate" else (1, 3, 2)
-    count, size = sum(kernel.writes) // written, TARGETS // written
-    end = start + lists * count
+    slots = kernel.signature.flat_inputs(kernel.length)
+    size = TARGETS // sum(argument.is_updated for argument in kernel.signature.inputs.values())
+    is_sliced = tuple(argument.dims == "tensors" for _, argument, _ in slots)
     groups = []
-    for first in range(0, count, size):
-        members = range(first, min(first + size, count))
-        listed = [start + i * count + member for i in range(lists) for member in members]
-        chosen = (*range(start), *listed, *range(end, len(kernel.writes)))
-        launch = _launcher(kernel, [kernel.writes[i] for i in chosen], glue)
+    for first in range(0, kernel.length, size):
+        members = range(first, min(first + size, kernel.length))
+        chosen = tuple(
+            i for i, slot in enumerate(slots) if slot.member in members or not slot.argument.is_list
+        )
+        launch = _launcher(kernel.for_lists_of(len(members)), glue)
         groups.append((launch, chosen, members.start, members.stop))
 
     def update(*args: Any) -> None:
         for launch, chosen, first, stop in groups:
-            own = [args[i] if start <= i < end else _part(args[i], first, stop) for i in chosen]
+            own = [_part(args[i], first, stop) if is_sliced[i] else args[i] for i in chosen]
             launch(*own)
 
     return update

@@ -7,7 +7,8 @@ import inspect
 import time
 
 from mindspore import nn
-from mindspore.common.recompute import recompute_generator
+
+from mindspore_fused._runtime.private_apis import recompute_generator
 
 _AROUND_A_CALL = (
     "_forward_pre_hook",
@@ -26,6 +27,11 @@ def can_bypass(child: nn.Cell, parent: nn.Cell) -> bool:
     is_wrapped = any(getattr(child, name, None) for name in _AROUND_A_CALL)
     is_same_precision = child.mixed_precision_type == parent.mixed_precision_type
     return is_same_precision and not is_wrapped and "construct" not in vars(child)
+
+
+def is_persistent(cell: nn.Cell, buffer_name: str) -> bool:
+    """Whether checkpoints hold that buffer."""
+    return buffer_name not in cell._non_persistent_buffers_set
 
 
 def set_class(cell: nn.Cell, new_class: type) -> None:

@@ -1,4 +1,4 @@
-"""Chooses between a kernel and the fallback, before anything is launched."""
+"""Chooses among our kernel, a vendor's op and the fallback, before anything is launched."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Callable, NoReturn, Union
 
-import mindspore as ms
-
 from mindspore_fused._runtime import devices, settings
-from mindspore_fused._runtime.kernel import Backend, Kernel, Op, Unavailable
-from mindspore_fused._runtime.staging import is_eager, is_tracing, symbol_for, symbols, without_amp
+from mindspore_fused._runtime.amp import without_amp
+from mindspore_fused._runtime.autograd import is_tracing
+from mindspore_fused._runtime.backend import Backend
+from mindspore_fused._runtime.kernel import Kernel, Op, Vendor
+from mindspore_fused._runtime.libraries import Unavailable
+from mindspore_fused._runtime.staging import is_eager, symbol_for, symbols
 
 POLICIES = ("auto", "native", "fallback")
 
@@ -47,7 +49,7 @@ def policy() -> str:
 
 @dataclass(frozen=True)
 class Explanation:
-    backend: str  # "fallback", or a name such as "cpu-avx512".
+    backend: str  # "fallback", "vendor", or a name such as "cpu-avx512".
     reason: str
 
     def __str__(self) -> str:
@@ -102,36 +104,41 @@ def why_no_kernels() -> str | None:
     return backend if isinstance(backend, str) else None
 
 
-def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | str:
-    """The backend, or the reason to fall back."""
+def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | Vendor | str:
+    """What runs the call, or the reason to fall back."""
+    vendor = kernel.vendors.get(devices.current_device()) if kernel.vendors else None
+    if vendor and policy() == "auto" and vendor.fits(*tensors):
+        return vendor
     backend = _current_backend()
     if isinstance(backend, str):
         if policy() == "auto":
             _warn_once(backend)
         return backend
-    # Comparing dtypes is slow, and a long list holds few distinct ones.
-    dtypes = {id(dtype): dtype for dtype in [t.dtype for t in tensors if t is not None]}
-    if ms.float64 in dtypes.values():
-        return "the kernels compute in float32, and an argument is float64"
-    refusal = backend.refusal(kernel, tensors)
-    if refusal is None and backend.first_use:
-        refusal = backend.first_use.fault(kernel, tensors)
-    return refusal or backend
+    return backend.refusal(kernel.signature, tensors) or backend
+
+
+def _explanation(kernel: Kernel, decision: Backend | Vendor | str) -> Explanation:
+    if isinstance(decision, Backend):
+        return Explanation(decision.name, f"its {kernel.name} kernel fits the call")
+    if isinstance(decision, Vendor):
+        reason = f'"auto" takes {decision.name} on this device, and "native" our kernel'
+        return Explanation("vendor", reason)
+    return Explanation("fallback", decision)
 
 
 def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
-    """What runs `kernel` on these tensors. For staged code."""
+    """What runs `kernel` on these tensors, which are in its order. For staged code."""
     if kernel.writes and is_tracing():
         raise RuntimeError(
             'a trace would run this update twice: use capture_mode="ast", the default'
         )
     decision = _decide(kernel, tensors)
     if _dry_run.is_active:
-        if isinstance(decision, str):
-            return partial(_stop, Explanation("fallback", decision))
-        return partial(_stop, Explanation(decision.name, f"its {kernel.name} kernel fits the call"))
+        return partial(_stop, _explanation(kernel, decision))
     if isinstance(decision, Backend):
         return decision.bind_eager(kernel) if is_eager() else symbol_for(decision.bind(kernel))
+    if isinstance(decision, Vendor):
+        return decision.run if is_eager() else symbol_for(decision.run)
     if policy() == "native":
         raise RuntimeError(f'the backend is "native", but {kernel.name} cannot run: {decision}')
     return None

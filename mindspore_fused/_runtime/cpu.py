@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import ctypes
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 
+from mindspore_fused._catalog._signature import Argument
 from mindspore_fused._runtime import settings
 from mindspore_fused._runtime.aot import AotBackend
+from mindspore_fused._runtime.autograd import is_differentiating, is_tracing
+from mindspore_fused._runtime.dtypes import NAMES
 from mindspore_fused._runtime.kernel import Kernel, Op
 from mindspore_fused._runtime.libraries import PACKAGE, host
-from mindspore_fused._runtime.staging import is_differentiating, is_tracing
 
-_DTYPE_NAMES = {ms.bool_: "bool"} | {
-    getattr(ms, name): name
-    for name in ["float32", "float16", "bfloat16"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-}
-_ERRORS = {1: ValueError, 2: MemoryError}  # By Status, in csrc/bindings/aot.h.
-
-
-def empty_on_host(like: ms.Tensor) -> ms.Tensor:
-    return ms.mint.empty_like(like, device="CPU")  # MindSpore 2.7 would pick Ascend.
+_ERRORS = {1: ValueError, 2: MemoryError}  # By Status, in csrc/core/aot.h.
 
 
 def instruction_sets() -> list[str]:
@@ -34,7 +28,6 @@ def instruction_sets() -> list[str]:
 class CpuBackend(AotBackend):
     def __init__(self, isa: str) -> None:
         super().__init__(f"cpu-{isa}", PACKAGE / f"libmsf_{isa}.so")
-        self.library.LastError.restype = ctypes.c_char_p
         self.library.SetThreadCount(settings.thread_count())
 
     def multiply_adds(self) -> int:
@@ -44,22 +37,35 @@ class CpuBackend(AotBackend):
     def bind_eager(self, kernel: Kernel) -> Op:
         # Autograd and tracing see only what goes through MindSpore.
         is_recorded = is_tracing() or (kernel.gradient is not None and is_differentiating())
-        if kernel.host_outputs is None or is_recorded:
+        if is_recorded or not _is_called_directly(kernel):
             return self.bind(kernel)
         return partial(self._call_directly, kernel)
 
     def _call_directly(self, kernel: Kernel, *inputs: Any) -> Any:
         """Spares a multi-tensor op MindSpore's cost of 10 microseconds an input."""
-        assert kernel.host_outputs is not None
-        op = self.bind(kernel)
-        outputs = kernel.host_outputs(*inputs)
+        outputs = tuple([_host_output(model, inputs) for model in kernel.output_models])
         entry = ctypes.cast(getattr(self.library, kernel.name), ctypes.c_void_p).value
-        status = host().launch(entry, inputs + outputs, _DTYPE_NAMES)
+        status = host().launch(entry, inputs + outputs, NAMES)
         if status is None:  # Nothing ran: a tensor is strided, or has no memory yet.
-            return op(*inputs)
+            return self.bind(kernel)(*inputs)
         if status != 0:
-            raise _ERRORS.get(status, RuntimeError)(self.library.LastError().decode())
-        return outputs
+            raise _ERRORS.get(status, RuntimeError)(self.entry_points.last_error())
+        return outputs if len(outputs) > 1 else outputs[0]
+
+
+@cache
+def _is_called_directly(kernel: Kernel) -> bool:
+    """An op on lists is, if the shapes of its outputs need no InferShape."""
+    outputs = kernel.signature.outputs.values()
+    return kernel.signature.has_lists and not any(output.dims for output in outputs)
+
+
+def _host_output(model: int | Argument, inputs: tuple[Any, ...]) -> ms.Tensor | None:
+    if isinstance(model, int):
+        return ms.mint.empty_like(inputs[model], device="CPU")  # MindSpore 2.7 would pick Ascend.
+    if model.role == "workspace":
+        return None  # On CPU an op on lists keeps its scratch on the heap.
+    return ms.Tensor.from_numpy(np.empty((), model.dtype))  # That does not wait for the queue.
 
 
 def load() -> CpuBackend:

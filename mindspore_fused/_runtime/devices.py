@@ -7,7 +7,8 @@ from typing import Callable
 import mindspore as ms
 
 from mindspore_fused._runtime import ascend, cpu, cuda
-from mindspore_fused._runtime.kernel import Backend, Unavailable
+from mindspore_fused._runtime.backend import Backend
+from mindspore_fused._runtime.libraries import Unavailable
 
 LOADERS: dict[str, Callable[[], Backend]] = {
     "CPU": cpu.load,

@@ -2,101 +2,60 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import mindspore as ms
-import numpy as np
-
-from mindspore_fused._probes import LENGTHS, Mismatch, Output, Probe
-from mindspore_fused._runtime.kernel import Backend, Kernel
-from mindspore_fused._runtime.staging import compiling, without_amp
-
-_PROBES = {
-    "EmaUpdate": "ema",
-    "LarsUpdate": "lars",
-    "LarsScale": "lars",
-    "ClipByGlobalNorm": "clip",
-    "LayerNorm": "layer_norm",
-    "ResidualLayerNorm": "layer_norm",
-    "Gelu": "gelu",
-}
-_names = map("probe{}".format, itertools.count())
-_FLOATS = {ms.float32: "float32", ms.float16: "float16", ms.bfloat16: "bfloat16"}
-
-
-class _ThroughMindSpore:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.launches: Counter[str] = Counter()
-
-    def put(self, values: np.ndarray, dtype: str) -> ms.Parameter:
-        return ms.Parameter(ms.Tensor(values, _dtype(dtype)), next(_names), requires_grad=False)
-
-    def get(self, tensor: ms.Tensor) -> np.ndarray:
-        return np.asarray(tensor.asnumpy(), np.float64)
-
-    def run(
-        self,
-        kernel: str,
-        inputs: Sequence[Any],
-        outputs: Sequence[Output],
-        writes: Sequence[Any] = (),
-    ) -> Sequence[Any]:
-        dtypes, is_multi = tuple(_dtype(dtype) for _, dtype in outputs), len(outputs) > 1
-        written = tuple(any(x is target for target in writes) for x in inputs) if writes else ()
-        described = Kernel(
-            kernel, lambda *_: dtypes if is_multi else dtypes[0], is_multi, None, written
-        )
-        results = without_amp(self._backend.bind(described), *inputs)
-        self.launches[kernel] += 1
-        return results if is_multi else [results]
-
-
-def _dtype(name: str) -> Any:
-    return ms.bool_ if name == "bool" else getattr(ms, name)
+from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog._sample import FLOATS, Sample
+from mindspore_fused._catalog._signature import Signature
+from mindspore_fused._entry_points import EntryPoints
+from mindspore_fused._probes import is_accepted
+from mindspore_fused._runtime.probe_device import ProbeDevice
 
 
 class FirstUse:
-    """Probes an op once for each dtype, and attention also for each head size and layout."""
+    """Runs the variants that hold a kernel: once for each dtype, and each width if that matters."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._name, self._device = backend.name, _ThroughMindSpore(backend)
-        self._faults: dict[tuple[Any, ...], str | None] = {}
-
-    def launches(self, kernel_name: str) -> int:
-        return self._device.launches[kernel_name]
+    def __init__(self, backend_name: str, device: ProbeDevice, entry_points: EntryPoints) -> None:
+        self._name, self._device, self._entry_points = backend_name, device, entry_points
+        self._of_kernels: dict[tuple[Signature, str, int | None], str | None] = {}
+        self._of_samples: dict[tuple[Sample, str, int | None], str | None] = {}
 
     def faults(self) -> list[str]:
-        return list(filter(None, self._faults.values()))
+        return list(filter(None, self._of_samples.values()))
 
-    def fault(self, kernel: Kernel, tensors: Sequence[Any]) -> str | None:
-        """Why this call must not get the kernel, if it must not."""
-        if kernel.name in _PROBES:
-            probe: tuple[Any, ...] = (_PROBES[kernel.name],)
-        else:
-            query, *_, bias = tensors
-            probe = (
-                "attention",
-                query.shape[-1],
-                kernel.name[-4:],
-                None if bias is None else LENGTHS,
-            )
-        dtypes = {id(t.dtype): t.dtype for t in tensors if t is not None}.values()
-        names = sorted({_FLOATS[dtype] for dtype in dtypes if dtype in _FLOATS}) or ["float32"]
-        return next(filter(None, (self._verdict(name, *probe) for name in names)), None)
+    def fault(
+        self, kernel: Signature, dtypes: Collection[str], tensors: Sequence[Any]
+    ) -> str | None:
+        """Why a call on tensors of these dtypes must not get the kernel, if it must not."""
+        width = tensors[0].shape[-1] if kernel.is_specialised_by_width else None
+        for dtype in [name for name in FLOATS if name in dtypes] or ["float32"]:
+            key = kernel, dtype, width
+            if key not in self._of_kernels:
+                self._of_kernels[key] = self._first_fault(*key)
+            if self._of_kernels[key]:
+                return self._of_kernels[key]
+        return None
 
-    def _verdict(self, dtype: str, method: str, *args: Any) -> str | None:
-        key = (dtype, method, *args)
-        if key not in self._faults:
-            try:
-                with compiling(False), np.errstate(all="ignore"):  # A wrong kernel gives any bits.
-                    getattr(Probe(self._device, dtype), method)(*args)
-                self._faults[key] = None
-            except (Mismatch, RuntimeError) as error:
-                self._faults[key] = f"{self._name} failed its check on first use: {error}"
-                warnings.warn(f"{self._faults[key]}. The fallback runs instead", RuntimeWarning, 2)
-        return self._faults[key]
+    def _first_fault(self, kernel: Signature, dtype: str, width: int | None) -> str | None:
+        variants = [v for file in SAMPLES.values() for v in file.variants if kernel in v.kernels]
+        if not variants:
+            raise LookupError(f"no sample in the catalog's variants runs {kernel.name}")
+        for variant in variants:
+            key = variant, dtype, width
+            if key not in self._of_samples:
+                sample = variant if width is None else variant.with_width(width)
+                self._of_samples[key] = self._probed(sample, dtype)
+            if self._of_samples[key]:
+                return self._of_samples[key]
+        return None
+
+    def _probed(self, sample: Sample, dtype: str) -> str | None:
+        if not is_accepted(self._entry_points, sample, dtype):
+            return None
+        if (difference := self._device.fault(sample, dtype)) is None:
+            return None
+        fault = f"{self._name} failed its check on first use: {difference}"
+        warnings.warn(f"{fault}. The fallback runs instead", RuntimeWarning, 2)
+        return fault

@@ -1,73 +1,82 @@
-"""What an op tells the runtime about a kernel, and what a backend offers in return."""
+"""What an op tells the runtime about a kernel."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any, Callable
 
-if TYPE_CHECKING:
-    from mindspore_fused._runtime.first_use import FirstUse
+import numpy as np
+from mindspore import Tensor
+
+from mindspore_fused._catalog._signature import Argument, Signature
+from mindspore_fused._runtime.dtypes import BY_NAME
+from mindspore_fused._runtime.fixed_arity import with_fixed_arity
 
 Op = Callable[..., Any]
 Bind = Callable[["Kernel"], Op]
 
 
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    """One native entry point. Its arguments are listed at the top of its header in csrc/core."""
+@dataclass(frozen=True)
+class Vendor:
+    """A fused op that comes with a device, and that ours has not been timed ahead of there."""
 
     name: str
-    # From the dtypes of the inputs: one dtype, or a tuple if `multi_output`.
-    out_dtypes: Callable[..., Any]
-    multi_output: bool = False
+    run: Op  # Like a fallback, it takes the arguments of the kernel.
+    fits: Callable[..., bool]  # It gets the tensors that `choose` got.
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """An entry point, as a MindSpore op."""
+
+    signature: Signature
     # Makes the bprop, given a way to get other kernels of the same backend.
-    gradient: Callable[[Bind], Callable[..., Any]] | None = None
-    # For each input, whether the kernel writes to it. Empty if it writes to none.
-    writes: tuple[bool, ...] = ()
-    # Lets an eager call on CPU bypass MindSpore: makes the outputs from the inputs, with None for
-    # those that are unused there.
-    host_outputs: Callable[..., tuple[Any, ...]] | None = None
+    gradient: Callable[[Bind], Op] | None = None
+    # What "auto" takes instead, by device: "CPU", "GPU" or "Ascend".
+    vendors: Mapping[str, Vendor] = field(default_factory=dict)
+    length: int = 0  # Of its lists.
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    def for_lists_of(self, length: int) -> Kernel:
+        """A MindSpore op keeps the number of inputs and outputs that it first had."""
+        return _with_length(self, length)
+
+    def bprop(self, bind: Bind) -> Op | None:
+        """It takes the inputs, the outputs and their gradients."""
+        if self.gradient is None:
+            return None
+        if not self.signature.has_lists:
+            return self.gradient(bind)
+        inputs = self.signature.flat_inputs(self.length)
+        return with_fixed_arity(self.gradient(bind), len(inputs) + 2)
+
+    @cached_property
+    def writes(self) -> tuple[bool, ...]:
+        """For each input, whether the kernel writes to it. Empty if it writes to none."""
+        slots = self.signature.flat_inputs(self.length) if self.signature.is_update else ()
+        return tuple(slot.argument.is_updated for slot in slots)
+
+    @cached_property
+    def output_models(self) -> list[int | Argument]:
+        return self.signature.output_models(self.length)
+
+    def out_dtypes(self, of_inputs: Sequence[Any]) -> list[Any]:
+        return [
+            of_inputs[m] if isinstance(m, int) else BY_NAME[m.dtype] for m in self.output_models
+        ]
 
 
-class Backend(ABC):
-    """The kernels of one device."""
-
-    first_use: FirstUse | None = None  # For kernels that no test has run on their hardware.
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._ops: dict[Kernel, Op] = {}
-
-    @abstractmethod
-    def _make_op(self, kernel: Kernel) -> Op: ...
-
-    def bind(self, kernel: Kernel) -> Op:
-        """The MindSpore op that runs `kernel`."""
-        if kernel not in self._ops:
-            self._ops[kernel] = self._make_op(kernel)
-        return self._ops[kernel]
-
-    def bound_names(self) -> set[str]:
-        return {kernel.name for kernel in self._ops}
-
-    @abstractmethod
-    def _launches(self, kernel_name: str) -> int: ...
-
-    def launches(self, kernel_name: str) -> int:
-        """How often a kernel has run in this process, apart from its check on first use."""
-        probes = self.first_use.launches(kernel_name) if self.first_use else 0
-        return self._launches(kernel_name) - probes
-
-    def bind_eager(self, kernel: Kernel) -> Op:
-        """The same for a call outside any graph."""
-        return self.bind(kernel)
-
-    def refusal(self, kernel: Kernel, tensors: Sequence[Any]) -> str | None:
-        """Why this backend cannot run `kernel` on these tensors, if it cannot."""
-        return None
+@cache
+def _with_length(kernel: Kernel, length: int) -> Kernel:
+    return replace(kernel, length=length)
 
 
-class Unavailable(Exception):
-    """A device has no usable kernels. The message gives the cause and the cure."""
+@cache
+def count_of(length: int) -> Tensor:
+    """The value for a signature's `Count`."""
+    return Tensor(np.zeros(length, np.int8))

@@ -10,12 +10,14 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from mindspore_fused._runtime.kernel import Unavailable
-
 PACKAGE = Path(__file__).resolve().parent.parent
-INTERFACE = 1  # As in csrc/bindings/aot.h.
+INTERFACE = 2  # As in csrc/core/aot.h.
 
 _CURE = "Reinstall the package to rebuild it"
+
+
+class Unavailable(Exception):
+    """A device has no usable kernels. The message gives the cause and the cure."""
 
 
 def _require_whole(path: Path) -> None:

@@ -11,12 +11,14 @@ from pathlib import Path
 import mindspore as ms
 import numpy as np
 
+from mindspore_fused._catalog import SIGNATURES
 from mindspore_fused._runtime import cpu, devices, settings
+from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.choice import policy
-from mindspore_fused._runtime.kernel import Backend, Unavailable
+from mindspore_fused._runtime.libraries import Unavailable
 
 
-def _backend() -> Backend | None:
+def backend_in_use() -> Backend | None:
     found = devices.backend_for(devices.current_device())
     return found if isinstance(found, Backend) and policy() != "fallback" else None
 
@@ -34,7 +36,7 @@ def _version() -> str:
 
 
 def describe() -> dict[str, str]:
-    backend = _backend()
+    backend = backend_in_use()
     return {
         "mindspore_fused": _version(),
         "mindspore": ms.__version__,
@@ -69,10 +71,10 @@ def multiply_adds() -> int:
 
 def launches() -> int:
     """How many kernels the current device has run."""
-    backend = _backend()
-    return sum(map(backend.launches, backend.bound_names())) if backend else 0
+    backend = backend_in_use()
+    return sum(map(backend.launches, filter(backend.has, SIGNATURES))) if backend else 0
 
 
 def first_use_faults() -> list[str]:
-    backend = _backend()
+    backend = backend_in_use()
     return backend.first_use.faults() if backend and backend.first_use else []

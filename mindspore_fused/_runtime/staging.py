@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar, cast
 
-from mindspore import Tensor, jit_class, ops
-from mindspore._c_expression import MixedPrecisionType
-from mindspore.common import dtype as mstype
-from mindspore.nn.cell import _pynative_executor
-from mindspore.ops.primitive import _primexpr, jit_context
-from mindspore.rewrite.common import namespace
-from mindspore.rewrite.parsers.assign_parser import AssignParser
+from mindspore import jit_class, ops
+
+from mindspore_fused._runtime.private_apis import NumberType, RefType, TensorType, primexpr
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,9 +49,9 @@ def _describe(shape: Any, dtype: Any, value: Any) -> Any:
     if isinstance(dtype, (tuple, list)):
         values = [None] * len(dtype) if value is None else value
         return tuple(map(_describe, shape, dtype, values))
-    if isinstance(dtype, mstype.TensorType):
-        return TensorSpec(tuple(shape), dtype.element_type(), isinstance(dtype, mstype.RefType))
-    return RunTimeValue() if value is None and isinstance(dtype, mstype.typing.Number) else value
+    if isinstance(dtype, TensorType):
+        return TensorSpec(tuple(shape), dtype.element_type(), isinstance(dtype, RefType))
+    return RunTimeValue() if value is None and isinstance(dtype, NumberType) else value
 
 
 class _Staged(ops.PrimitiveWithInfer):
@@ -108,66 +103,9 @@ def shape_check(function: Function) -> Function:
 
     It must return True: a graph makes a None by calling back into Python.
     """
-    return cast(Function, _primexpr(function))
+    return cast(Function, primexpr(function))
 
 
 @staged
 def is_eager() -> bool:
     return not _compiler.is_running
-
-
-def leaf_for_rewriting(code: Function) -> Function:
-    """Keeps amp O1, which rewrites the source of what it meets, out of a Cell class or function."""
-    is_class = isinstance(code, type)
-    (namespace._subtree_black_list if is_class else AssignParser._function_parse_black_list).append(
-        code
-    )
-    return code
-
-
-def is_differentiating() -> bool:
-    """Whether eager autograd is recording."""
-    return bool(_pynative_executor.requires_grad())
-
-
-def is_tracing() -> bool:
-    """Whether `ms.jit(capture_mode="trace")` is recording eager calls."""
-    return jit_context() is not None
-
-
-def is_constant(tensor: Tensor) -> bool:
-    """In a bprop: whether nobody wants this gradient. A graph drops unused ops by itself."""
-    return is_eager() and not getattr(tensor, "_requires_grad", True)
-
-
-def no_gradient(given: Any) -> Tensor | None:
-    """In a bprop, for an input that has none. A graph cannot add up Nones for a Tensor."""
-    return None if given is None or is_eager() else ops.zeros_like(given)
-
-
-def without_amp(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls `function` with its dtypes left alone.
-
-    Inside an eager Cell under `to_float`, MindSpore casts the inputs of every op, which would undo
-    each cast to float32. A graph casts only what the Cell itself reads.
-    """
-    return _call_without_amp(function, args) if is_eager() else function(*args)
-
-
-def _renew_lock() -> None:
-    global _eager_call
-    _eager_call = threading.RLock()
-
-
-# Two threads that run one eager op at once can get each other's data from MindSpore's op cache.
-_eager_call = threading.RLock()
-os.register_at_fork(after_in_child=_renew_lock)  # Its holder may not exist in the child.
-
-
-def _call_without_amp(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    with _eager_call:
-        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, True)
-        try:
-            return function(*args)
-        finally:
-            _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)

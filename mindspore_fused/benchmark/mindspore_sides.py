@@ -2,97 +2,66 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from functools import partial
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
-from mindspore.ops.composite.base import _Grad
+from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 import mindspore_fused as msf
-from mindspore_fused.benchmark import workloads as w
+from mindspore_fused._runtime.choice import Explanation
+from mindspore_fused._runtime.private_apis import Grad
+from mindspore_fused.benchmark.workloads import Workload
 
-_for_each = ops.HyperMap()
-# `ms.vjp` would run the forward pass twice, and GradOperation would let a graph drop it.
-_value_and_grads = _Grad(get_all=True, sens_param=True, get_value=True)
-_layer_norm, _momentum = ops.LayerNorm(-1, -1, 1e-5), ops.ApplyMomentum()
-_times, _times_transposed = ops.BatchMatMul(), ops.BatchMatMul(transpose_b=True)
+_value_and_grads = Grad(get_all=True, sens_param=True, get_value=True)
 
 
-def _average_one(shadow: Parameter, param: Tensor) -> Tensor:
-    return ops.assign(shadow, shadow * w.DECAY + param * (1 - w.DECAY))
+class _Place(NamedTuple):
+    of_tensor: int
 
 
-def _step_one(weight: Parameter, grad: Tensor, velocity: Parameter) -> Tensor:
-    return _momentum(weight, velocity, w.RATE, grad, w.MOMENTUM)
+def _arranged(workload: Workload, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes the workload's tensors, and calls `function` with all the arguments of its op."""
+    places = {name: _Place(i) for i, name in enumerate(workload.shapes())}
+    settings = {**workload.declared.settings(workload.shape), **workload.options}
+    bound = inspect.signature(getattr(msf.ops, workload.op)).bind(**places, **settings)
+    # By position, because a graph cannot make keywords of names that it reads from a list.
+    bound.apply_defaults()
+    keywords = {name: value for name, value in bound.kwargs.items() if name in settings}
+    constants = tuple(None if isinstance(arg, _Place) else arg for arg in bound.args)
+    order = tuple(
+        arg.of_tensor if isinstance(arg, _Place) else len(places) + i
+        for i, arg in enumerate(bound.args)
+    )
+
+    def call(*tensors: Any) -> Any:
+        values = tensors + constants
+        return function(*[values[i] for i in order], **keywords)
+
+    return call
 
 
-class Stock(nn.Cell):
-    def __init__(self, workload: w.Workload) -> None:
+class _OneCall(nn.Cell):
+    def __init__(self, function: Callable[..., Any], keeps_first: bool) -> None:
         super().__init__()
-        self.op = workload.op
-        self.approximate = workload.options.get("approximate", "none")
-        self.causal = workload.options.get("causal", False)
-        self.layout = workload.options.get("layout", "BHSD")
+        self.function, self.keeps_first = function, keeps_first
 
     def construct(self, *args: Any) -> Any:
-        if self.op == "ema_update":
-            return _for_each(_average_one, *args)
-        if self.op == "lars_update":  # Stock's LARS has no CPU kernel: this is Momentum alone.
-            return _for_each(_step_one, *args)
-        if self.op == "clip_by_global_norm":
-            return ops.clip_by_global_norm(*args)
-        if self.op == "layer_norm":
-            return _layer_norm(*args)[0]
-        if self.op == "residual_layer_norm":
-            return _layer_norm(args[0] + args[1], *args[2:])[0]
-        if self.op == "attention":
-            q, k, v = args
-            scores = _times_transposed(q * q.shape[-1] ** -0.5, k)
-            if self.causal:
-                scores = scores + ops.triu(ops.full(scores.shape[-2:], -1e4, dtype=q.dtype), 1)
-            return _times(ops.softmax(scores, -1), v)
-        x = args[0] + args[1] if self.op == "bias_gelu" else args[0]
-        return ops.gelu(x, approximate=self.approximate)
-
-
-class Fused(Stock):
-    def construct(self, *args: Any) -> Any:
-        if self.op == "ema_update":
-            return msf.ops.ema_update(args[0], args[1], w.DECAY)
-        if self.op == "lars_update":
-            return msf.ops.lars_update(
-                args[0],
-                args[1],
-                args[2],
-                w.RATE,
-                momentum=w.MOMENTUM,
-                weight_decay=w.WEIGHT_DECAY,
-                coefficient=w.COEFFICIENT,
-            )
-        if self.op == "clip_by_global_norm":
-            return msf.ops.clip_by_global_norm(*args)
-        if self.op == "layer_norm":
-            return msf.ops.layer_norm(args[0], args[1].shape, args[1], args[2])
-        if self.op == "residual_layer_norm":
-            return msf.ops.residual_layer_norm(*args)[0]
-        if self.op == "attention":
-            q, k, v = args
-            return msf.ops.attention(q, k, v, causal=self.causal, layout=self.layout)
-        if self.op == "bias_gelu":
-            return msf.ops.bias_gelu(args[0], args[1], approximate=self.approximate)
-        return msf.ops.gelu(args[0], approximate=self.approximate)
+        result = self.function(*args)
+        return result[0] if self.keeps_first and isinstance(result, tuple) else result
 
 
 class _Calls(nn.Cell):
     """One call for each set of inputs, as a model makes several in one graph."""
 
-    def __init__(self, op: nn.Cell, workload: w.Workload, calls: int, lists: Any) -> None:
+    def __init__(self, op: nn.Cell, workload: Workload, calls: int, updated: Any) -> None:
         super().__init__()
-        self.op, self.calls, self.lists = op, calls, lists
-        self.is_update, self.with_backward = workload.is_update, workload.backward
+        self.op, self.calls, self.updated = op, calls, updated
+        self.is_update, self.takes_list = workload.forward.is_update, workload.forward.has_lists
+        self.with_backward = workload.backward
 
     def construct(self, *tensors: Tensor) -> Any:
         results: tuple[Any, ...] = ()
@@ -100,35 +69,63 @@ class _Calls(nn.Cell):
         for i in range(self.calls):
             args = tensors[i * width : (i + 1) * width]
             if self.is_update:
-                self.op(*self.lists)
-                results = ((self.lists[0][-1],),)
+                self.op(*self.updated)
+                results = ((self.updated[0][-1],),)
             elif self.with_backward:
                 out, grads = _value_and_grads(self.op)(*args)
                 results += ((out, *grads),)
             else:
-                results += (self.op(args) if self.lists else (self.op(*args),),)
+                out = self.op(args) if self.takes_list else self.op(*args)
+                results += ((out,) if isinstance(out, Tensor) else out,)
         return results
+
+
+def _tensor(dtype: str, values: np.ndarray) -> Tensor:
+    return Tensor(values.copy(), getattr(ms, dtype))
+
+
+def _parameters(workload: Workload, lists: list[Any]) -> tuple[ParameterTuple, ...]:
+    return tuple(
+        ParameterTuple(
+            [Parameter(_tensor(workload.dtype, t), f"p{i}.{j}") for j, t in enumerate(tensors)]
+        )
+        for i, tensors in enumerate(lists)
+    )
+
+
+def explanation(workload: Workload) -> Explanation:
+    """What the workload would run on, under the backend choice of the moment."""
+    inputs = workload.inputs(0)[: len(workload.shapes())]
+    if workload.forward.has_lists:
+        tensors: Any = _parameters(workload, inputs)
+    else:
+        tensors = [_tensor(workload.dtype, values) for values in inputs]
+    explain = partial(msf.explain, getattr(msf.ops, workload.op))
+    found: Explanation = _arranged(workload, explain)(*tensors)
+    return found
 
 
 class MindSporeSide:
     """`kind` is "stock", or a name for `use_backend`."""
 
-    def __init__(self, kind: str, compiled: bool, workload: w.Workload, sets: list[Any]) -> None:
-        convert = partial(_tensor, getattr(ms, workload.dtype))
+    def __init__(self, kind: str, compiled: bool, workload: Workload, sets: list[Any]) -> None:
         self._policy = "auto" if kind == "stock" else kind
         self._mode = ms.GRAPH_MODE if compiled else ms.PYNATIVE_MODE
         self._calls = len(sets)
-        self._targets: tuple[Parameter, ...] = ()
-        lists: Any = workload.op in w.LIST_OPS
-        if workload.is_update:
-            lists = tuple(
-                ParameterTuple([Parameter(convert(t), f"p{i}.{j}") for j, t in enumerate(tensors)])
-                for i, tensors in enumerate(sets[0])
-            )
-            self._targets, sets = lists[0], []
-        self._args = [convert(t) for inputs in sets for t in (inputs[0] if lists else inputs)]
-        op = Stock(workload) if kind == "stock" else Fused(workload)
-        self._cell = _Calls(op, workload, self._calls, lists)
+        has_lists, is_update = workload.forward.has_lists, workload.forward.is_update
+        updated = _parameters(workload, sets[0]) if is_update else ()
+        self._targets = updated[0] if is_update else ()
+        self._args = [
+            _tensor(workload.dtype, values)
+            for inputs in ([] if is_update else sets)
+            for values in (inputs[0] if has_lists else inputs)
+        ]
+        if kind == "stock":
+            assert workload.declared.stock is not None
+            function = workload.declared.stock(ms, **workload.options)
+        else:
+            function = _arranged(workload, getattr(msf.ops, workload.op))
+        self._cell = _Calls(_OneCall(function, not has_lists), workload, self._calls, updated)
 
     def _run(self) -> tuple[float, list[np.ndarray]]:
         before = ms.get_context("mode")
@@ -147,7 +144,3 @@ class MindSporeSide:
 
     def seconds_per_call(self) -> float:
         return self._run()[0] / self._calls
-
-
-def _tensor(dtype: Any, values: np.ndarray) -> Tensor:
-    return Tensor(values.copy(), dtype)

@@ -58,6 +58,8 @@ def _speed_up(result: dict[str, Any], over: str) -> float | None:
 def _time(result: dict[str, Any], side: str) -> str:
     if side in result["faults"]:
         return "fails"
+    if side not in result["seconds"]:
+        return ""
     low, median, high = np.percentile(result["seconds"][side], [25, 50, 75])
     return f"{1000 * median:.3g} ±{(high - low) / 2 / median:.0%}"
 

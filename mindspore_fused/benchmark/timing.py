@@ -31,7 +31,7 @@ class Contest:
 
     def __init__(self, workload: Workload, calls: int = CALLS) -> None:
         self.workload = workload
-        distinct = 1 if workload.is_update else calls
+        distinct = 1 if workload.forward.is_update else calls
         self._sets = [workload.inputs(seed) for seed in range(distinct)] * (calls // distinct)
         self._expected = workload.expected(self._sets[0], calls)
 
@@ -40,7 +40,7 @@ class Contest:
         side: Side
         try:
             if torch is not None and name == "pytorch":
-                side = torch.loaded(self.workload, self._sets)
+                side = torch.with_workload(self.workload, self._sets)
             else:
                 kind, mode = name.split()
                 side = MindSporeSide(KINDS[kind], mode == "compiled", self.workload, self._sets)
@@ -48,11 +48,18 @@ class Contest:
         except (RuntimeError, TypeError, ValueError) as error:
             lines = [line.strip("- ") for line in str(error).splitlines()]
             return f"failed: {' '.join(filter(None, lines))[:200]}"
-        is_momentum_alone = name.startswith("stock") and self.workload.op == "lars_update"
-        return (not is_momentum_alone and self.workload.fault(results, self._expected)) or side
+        if name.startswith("stock") and not self.workload.declared.is_stock_the_same:
+            return side
+        return self.workload.fault(results, self._expected) or side
+
+    def has(self, name: str) -> bool:
+        """An op need not name its rivals."""
+        op = self.workload.declared
+        rivals = {"stock": op.stock, "pytorch": op.pytorch}
+        return rivals.get(name.split()[0], op) is not None
 
     def measure(self, names: Sequence[str], rounds: int, torch: TorchSide | None) -> dict[str, Any]:
-        sides = {name: self.checked_side(name, torch) for name in names}
+        sides = {name: self.checked_side(name, torch) for name in names if self.has(name)}
         timed = {name: side for name, side in sides.items() if not isinstance(side, str)}
         seconds: dict[str, list[float]] = {name: [] for name in timed}
         for _ in range(rounds):

@@ -8,21 +8,14 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
-from mindspore_fused.benchmark import workloads as w
+from mindspore_fused.benchmark.workloads import Workload
 
 # MindSpore's pool keeps its memory. Without these, page faults would count against PyTorch.
 _KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-_SETTINGS = {
-    "decay": w.DECAY,
-    "rate": w.RATE,
-    "momentum": w.MOMENTUM,
-    "weight_decay": w.WEIGHT_DECAY,
-    "coefficient": w.COEFFICIENT,
-}
 
 
 def is_installed() -> bool:
@@ -56,10 +49,23 @@ class TorchSide:
             raise reply
         return reply
 
-    def loaded(self, workload: w.Workload, sets: list[Any]) -> TorchSide:
-        options = _SETTINGS if workload.op in w.LIST_OPS else workload.options
-        self._ask("load", workload.op, workload.dtype, workload.backward, options, sets)
+    def with_function(
+        self,
+        make: Callable[..., Any],
+        options: dict[str, Any],
+        sets: list[Any],
+        dtype: str = "float32",
+        backward: bool = False,
+        is_update: bool = False,
+    ) -> TorchSide:
+        """`make(torch, **options)` runs in the worker, so its module must not import MindSpore."""
+        self._ask("load", make, options, sets, dtype, backward, is_update)
         return self
+
+    def with_workload(self, workload: Workload, sets: list[Any]) -> TorchSide:
+        assert workload.declared.pytorch is not None
+        call = (workload.dtype, workload.backward, workload.forward.is_update)
+        return self.with_function(workload.declared.pytorch, workload.options, sets, *call)
 
     def first_results(self) -> list[np.ndarray]:
         return list(self._ask("first_results"))

@@ -13,7 +13,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn
 
-from mindspore_fused import _reference as reference
+from mindspore_fused._catalog.gelu import gelu
+from mindspore_fused._catalog.layer_norm import layer_norm
 from mindspore_fused._probes import relative_error
 from mindspore_fused.fusion import _grafts
 from mindspore_fused.fusion._algebra import Formula, atom
@@ -50,13 +51,13 @@ def recognise(cell: nn.Cell) -> Outcome | None:
         return Change(f"{name}, from small ops", graft(fused, cell), attributes, True)
 
     if form := _GELUS.get(formula.skeleton()):
-        fault = _probe(cell, 24, partial(reference.gelu, approximate=form))
+        fault = _probe(cell, 24, partial(gelu, approximate=form))
         return confirmed("GELU", _grafts.ExpandedGELU, fault, dtypes=dtypes, form=form)
     if found := _as_layer_norm(formula, reader.tensors):
         weight, bias, eps = found
         arrays = [None if t is None else t.asnumpy().astype(np.float64) for t in (weight, bias)]
         width = next((array.size for array in arrays if array is not None), 24)
-        fault = _probe(cell, width, lambda x: reference.layer_norm(x, arrays[0], arrays[1], eps))
+        fault = _probe(cell, width, lambda x: layer_norm(x, arrays[0], arrays[1], eps))
         settings = {"dtypes": dtypes, "weight": weight, "bias": bias, "eps": eps}
         return confirmed("LayerNorm", _grafts.ExpandedLayerNorm, fault, **settings)
 

@@ -22,6 +22,7 @@ from mindspore_fused.nn._state import (
     write,
 )
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._copy import copy_into
 from mindspore_fused.ops._ema import average
 from mindspore_fused.ops._precision import cast
 
@@ -116,18 +117,15 @@ class EMA(FullPrecision, nn.Cell):
         if split > 0:
             average(self._shadows[:split], sources[:split], rate)
         if split < len(sources):
-            average(self._shadows[split:], sources[split:], acts)
+            copy_into(self._shadows[split:], sources[split:], acts)
 
     def _counters(self) -> tuple[int, int, float]:
         step, phase, rate = (p.asnumpy() for p in (self._step, self._schedule_phase, self._rate))
         return int(step), int(phase), as_typed(rate)
 
     def _set_counters(self, step: int, phase: int) -> None:
-        average(
-            (self._step, self._schedule_phase),
-            (Tensor(np.int32(step)), Tensor(np.int32(phase))),
-            1.0,
-        )
+        values = (Tensor(np.int32(step)), Tensor(np.int32(phase)))
+        copy_into((self._step, self._schedule_phase), values)
 
     def get_current_decay(self) -> float:
         """The decay that the warm-up gives at the current step."""
@@ -135,14 +133,14 @@ class EMA(FullPrecision, nn.Cell):
 
     def copy_params_from_model_to_ema(self) -> None:
         self._require_live("copy_params_from_model_to_ema")
-        average(self._shadows, [t.live for t in self._tracked], 1.0)
+        copy_into(self._shadows, [t.live for t in self._tracked])
 
     def _require_live(self, action: str) -> None:
         if self._put_aside is not None:
             raise RuntimeError(f"{action}() needs the live weights: call desynchronize() first")
 
     def synchronize(self) -> None:
-        """Puts the average into the model, and the live weights aside. Twice is like once."""
+        """Sets the live weights aside, and puts the average in. A second call does nothing."""
         if self._put_aside is not None:
             return
         self._put_aside = [_snapshot(t.live) for t in self._tracked]
@@ -197,7 +195,7 @@ class EMA(FullPrecision, nn.Cell):
         if any(faults):
             raise ValueError(f"state cannot be loaded: {'; '.join(filter(None, faults))}")
         loaded = [cast(Tensor(value), shadow.dtype) for value, shadow in zip(values, self._shadows)]
-        average(self._shadows, loaded, 1.0)
+        copy_into(self._shadows, loaded)
         self._set_counters(*counters)
 
 

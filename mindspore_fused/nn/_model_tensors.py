@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from mindspore import Parameter, Tensor, nn
 
-from mindspore_fused.ops._ema import average
+from mindspore_fused._runtime import is_persistent
+from mindspore_fused.ops._copy import copy_into
 from mindspore_fused.ops._precision import cast
 
 
@@ -35,7 +36,7 @@ def model_tensors(model: nn.Cell) -> list[ModelTensor]:
     found = {id(p): ModelTensor(p.name, p) for p in model.get_parameters()}
     for path, cell in model.cells_and_names():
         for name, buffer in cell.named_buffers(recurse=False):
-            if name not in cell._non_persistent_buffers_set:
+            if is_persistent(cell, name):
                 full_name = f"{path}.{name}" if path else name
                 found.setdefault(id(buffer), ModelTensor(full_name, None, cell, name))
     return list(found.values())
@@ -44,7 +45,7 @@ def model_tensors(model: nn.Cell) -> list[ModelTensor]:
 def overwrite(tensors: Sequence[ModelTensor], values: Sequence[Tensor]) -> None:
     """In place, so that compiled code and optimizers keep seeing them."""
     pairs = [(t.parameter, value) for t, value in zip(tensors, values) if t.parameter is not None]
-    average([parameter for parameter, _ in pairs], [value for _, value in pairs], 1.0)
+    copy_into([parameter for parameter, _ in pairs], [value for _, value in pairs])
     for tensor, value in zip(tensors, values):
         if tensor.parameter is None:
             tensor.live.copy_(cast(value, tensor.live.dtype))

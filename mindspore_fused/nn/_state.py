@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from mindspore_fused._runtime import staged
-from mindspore_fused.ops._ema import average
+from mindspore_fused.ops._copy import copy_into
 
 
 @cache
@@ -43,7 +43,7 @@ def hold(cell: nn.Cell, **values: Any) -> None:
 def write(parameter: Parameter, value: Any) -> None:
     """In place, so that compiled code sees it. `set_data` would move the Parameter."""
     values = np.full(parameter.shape, value, parameter.asnumpy().dtype)
-    average((parameter,), (Tensor(values),), 1.0)
+    copy_into((parameter,), (Tensor(values),))
 
 
 def as_typed(value: Any) -> float:

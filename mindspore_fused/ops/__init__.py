@@ -4,6 +4,7 @@ from mindspore_fused.ops._attention import attention
 from mindspore_fused.ops._clip import clip_by_global_norm
 from mindspore_fused.ops._ema import ema_update
 from mindspore_fused.ops._gelu import bias_gelu, gelu
+from mindspore_fused.ops._global_norm import global_norm
 from mindspore_fused.ops._lars import lars_update
 from mindspore_fused.ops._layer_norm import layer_norm, residual_layer_norm
 
@@ -13,6 +14,7 @@ __all__ = [
     "clip_by_global_norm",
     "ema_update",
     "gelu",
+    "global_norm",
     "lars_update",
     "layer_norm",
     "residual_layer_norm",

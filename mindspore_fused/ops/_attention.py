@@ -9,6 +9,7 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from mindspore_fused._catalog.attention import BOTTOM_RIGHT, CAUSAL, KERNELS, LAYOUTS, NOT_CAUSAL
 from mindspore_fused._runtime import (
     Bind,
     Choice,
@@ -27,14 +28,7 @@ from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 
 # Which of the first three axes holds the batch, the heads and the sequence.
-_AXES = {"BHSD": (0, 1, 2), "BSHD": (0, 2, 1), "SBHD": (1, 2, 0)}
-_NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # As in csrc/core/options.h.
-_CAUSAL = {
-    False: _NOT_CAUSAL,
-    True: _TOP_LEFT,
-    "top_left": _TOP_LEFT,
-    "bottom_right": _BOTTOM_RIGHT,
-}
+_AXES = {layout: tuple(map(layout.index, "BHS")) for layout in LAYOUTS}
 
 
 @leaf_for_rewriting
@@ -76,18 +70,18 @@ def attention(
 @staged
 def _plan(
     query: Any, key: Any, value: Any, mask: Any, bias: Any, causal: Any, scale: Any, layout: Any
-) -> tuple[Choice, tuple[int, int, int], float | None, int]:
+) -> tuple[Choice, check.Shape, float | None, int]:
     check.require_float("query", query)
     check.require_dtype("key", key, query.dtype)
     check.require_dtype("value", value, query.dtype)
     if mask is not None:
         check.require_dtype("mask", mask, ms.bool_)
     check.require_optional_float("bias", bias)
-    check.require_one_of("causal", causal, tuple(_CAUSAL))
-    check.require_one_of("layout", layout, tuple(_AXES))
+    check.require_one_of("causal", causal, tuple(CAUSAL))
+    check.require_one_of("layout", layout, LAYOUTS)
     factor = None if scale is None else check.number("scale", scale, low=-math.inf)
     op = choose(_kernel(layout), (query, key, value, mask, bias))
-    return op, _AXES[layout], factor, _CAUSAL[causal]
+    return op, _AXES[layout], factor, CAUSAL[causal]
 
 
 def _in_order(shape: check.Shape, axes: check.Shape) -> check.Shape:
@@ -130,23 +124,23 @@ def _require_broadcast(name: str, shape: check.Shape, scores: check.Shape) -> bo
 
 @cache
 def _kernel(layout: str) -> Kernel:
-    grad = Kernel(f"AttentionGrad{layout}", lambda q, *_: (q, q, q, ms.float32), True)
-    bias_grad = Kernel(f"AttentionBiasGrad{layout}", lambda *dtypes: dtypes[6])
+    forward, grad, bias_grad = KERNELS[layout]
 
     def gradient(bind: Bind) -> Callable[..., Any]:
-        return _bprop(bind(grad), bind(bias_grad))
+        return _bprop(bind(Kernel(grad)), bind(Kernel(bias_grad)))
 
-    return Kernel(f"Attention{layout}", lambda q, *_: (q, ms.float32), True, gradient)
+    return Kernel(forward, gradient)
 
 
 def _bprop(grad: Op, bias_grad: Op) -> Callable[..., Any]:
     def bprop(
         q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: int, out: Any, dout: Any
     ) -> Any:
-        dq, dk, dv, _ = grad(q, k, v, out[0], out[1], dout[0], mask, bias, scale, causal)
+        result, stats = out
+        dq, dk, dv, _ = grad(q, k, v, result, stats, dout[0], mask, bias, scale, causal)
         dbias = None
         if bias is not None and not is_constant(bias):
-            dbias = bias_grad(q, k, v, out[0], out[1], dout[0], bias, mask, scale, causal)
+            dbias = bias_grad(q, k, v, result, stats, dout[0], bias, mask, scale, causal)
         return dq, dk, dv, no_gradient(mask), dbias, None, None
 
     return bprop
@@ -201,9 +195,9 @@ def attention_weights(
         scores = scores + cast(bias, scores.dtype)
     if mask is not None:
         scores = ops.select(mask, blocked, scores)
-    if causal != _NOT_CAUSAL:
+    if causal != NOT_CAUSAL:
         queries, keys = scores.shape[-2:]
-        last_seen = ops.arange(queries) + (keys - queries if causal == _BOTTOM_RIGHT else 0)
+        last_seen = ops.arange(queries) + (keys - queries if causal == BOTTOM_RIGHT else 0)
         scores = ops.select(ops.arange(keys) > last_seen.reshape(-1, 1), blocked, scores)
     # Not MindSpore's softmax. On CPU a row of -inf corrupts the rows after it, and one eager
     # gradient over an axis of length 1 corrupts every later one in the process.

@@ -17,7 +17,7 @@ INTEGERS = (
     ms.bool_,
     *[getattr(ms, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)],
 )
-MAX_TENSORS = 65536  # As in csrc/core/tensor.h.
+MAX_TENSORS = 65536  # As in csrc/core/arguments.h.
 TENSORS = (ms.Tensor, TensorSpec)
 
 Shape = tuple[int, ...]
@@ -110,6 +110,13 @@ def require_floats(name: str, tensors: Sequence[Any]) -> None:
             require_float(f"{name}[{i}]", tensor)
 
 
+def require_some_floats(name: str, tensors: Any) -> None:
+    require_list(name, tensors)
+    require_floats(name, tensors)
+    if not tensors:
+        raise ValueError(f"{name} must hold at least one Tensor")
+
+
 def require_targets(**lists: Sequence[Any]) -> None:
     """What an op updates in place must be distinct Parameters: a write to a view would be lost."""
     seen: set[int] = set()
@@ -134,6 +141,22 @@ def require_same_shapes(
             raise ValueError(
                 f"{name}[{i}] has shape {shape}, but {models_name}[{i}] has {model.shape}"
             )
+
+
+def require_pairs(name: str, targets: Any, sources_name: str, sources: Any) -> None:
+    """Each target has a source of its shape: two floats, or two integers of one dtype."""
+    require_list(name, targets)
+    require_list(sources_name, sources)
+    require_targets(**{name: targets})
+    require_same_shapes(sources_name, sources, name, targets)
+    for i, (target, source) in enumerate(zip(targets, sources)):
+        if target.dtype is source.dtype is ms.float32:
+            continue
+        if target.dtype in INTEGERS:
+            require_dtype(f"{sources_name}[{i}]", source, target.dtype)
+        else:
+            require_float(f"{name}[{i}]", target)
+            require_float(f"{sources_name}[{i}]", source)
 
 
 def _could_be(partly_known: Shape, shape: Shape) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
+from mindspore_fused._catalog.ema import EMA_UPDATE
 from mindspore_fused._runtime import (
     Choice,
     Kernel,
@@ -19,7 +20,10 @@ from mindspore_fused._runtime import (
     without_amp,
 )
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._copy import copy_one
 from mindspore_fused.ops._precision import assign, cast, compute_dtype, is_empty, scalar_as
+
+_KERNEL = Kernel(EMA_UPDATE)
 
 
 @leaf_for_rewriting
@@ -51,27 +55,8 @@ def _complement(decay: Tensor) -> Tensor:
 
 @staged
 def _plan(shadows: Any, params: Any) -> Choice:
-    check.require_list("shadows", shadows)
-    check.require_list("params", params)
-    check.require_targets(shadows=shadows)
-    check.require_same_shapes("params", params, "shadows", shadows)
-    for i, (shadow, param) in enumerate(zip(shadows, params)):
-        if shadow.dtype is param.dtype is ms.float32:
-            continue
-        if shadow.dtype in check.INTEGERS:
-            check.require_dtype(f"params[{i}]", param, shadow.dtype)
-        else:
-            check.require_float(f"shadows[{i}]", shadow)
-            check.require_float(f"params[{i}]", param)
-    return choose(_kernel(len(shadows)), (*shadows, *params))
-
-
-@cache
-def _kernel(count: int) -> Kernel:
-    writes = (True,) * count + (False,) * (count + 1)
-    return Kernel(
-        "EmaUpdate", lambda *_: ms.float32, writes=writes, host_outputs=lambda *_: (None,)
-    )
+    check.require_pairs("shadows", shadows, "params", params)
+    return choose(_KERNEL.for_lists_of(len(shadows)), (*shadows, *params))
 
 
 _for_each = ops.HyperMap()
@@ -80,17 +65,17 @@ _for_each = ops.HyperMap()
 def _fallback(*args: Any) -> None:
     count = len(args) // 2
     if count > 0:
-        _for_each(partial(_average_one, args[-1]), args[:count], args[count:-1])
+        shadows, params, rate = args[:count], args[count:-1], args[-1]
+        _for_each(partial(_average_one, rate), shadows, params)
 
 
 def _average_one(rate: float | Tensor, shadow: Parameter, param: Tensor) -> bool:
     if is_empty(shadow):
         return True
+    if shadow.dtype in check.INTEGERS:
+        return copy_one(rate, shadow, param)
     dtype = compute_dtype(shadow, param)
     share = scalar_as(rate, dtype)
-    if shadow.dtype in check.INTEGERS:
-        assign(shadow, ops.select(share == 0, shadow, param))
-        return True
     old, new = cast(shadow, dtype), cast(param, dtype)
     # The two ends are exact, whatever the other side holds, and a constant infinity stays.
     mixed = ops.select(ops.logical_or(share == 0, old == new), old, old + share * (new - old))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-import mindspore as ms
 from mindspore import Tensor, ops
 
+from mindspore_fused._catalog.gelu import BIAS_GELU_GRAD, FORMS, GELU, GELU_GRAD
 from mindspore_fused._runtime import (
     Bind,
     Choice,
@@ -41,8 +41,8 @@ def _plan(input: Any, bias: Any, approximate: Any, has_bias: bool) -> tuple[Choi
     check.require_float("input", input)
     if has_bias:
         check.require_float("bias", bias)
-    check.require_one_of("approximate", approximate, ("none", "tanh"))
-    return choose(_GELU, (input, bias)), int(approximate == "tanh")
+    check.require_one_of("approximate", approximate, FORMS)
+    return choose(_GELU, (input, bias)), FORMS.index(approximate)
 
 
 def _gradient(bind: Bind) -> Callable[..., Any]:
@@ -57,9 +57,8 @@ def _gradient(bind: Bind) -> Callable[..., Any]:
     return bprop
 
 
-_GELU = Kernel("Gelu", lambda x, *_: x, gradient=_gradient)
-_GELU_GRAD = Kernel("GeluGrad", lambda x, *_: x)
-_BIAS_GELU_GRAD = Kernel("BiasGeluGrad", lambda x, *_: (x, ms.float32, ms.float32), True)
+_GELU = Kernel(GELU, _gradient)
+_GELU_GRAD, _BIAS_GELU_GRAD = Kernel(GELU_GRAD), Kernel(BIAS_GELU_GRAD)
 
 _SATURATION = 14.0  # From here on GELU is ReLU.
 

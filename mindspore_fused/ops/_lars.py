@@ -3,34 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
+from mindspore_fused._catalog.lars import (
+    DECAY_IN_NORM,
+    LARS_SCALE,
+    LARS_UPDATE,
+    NESTEROV,
+    SKIP_ZERO_NORM,
+    USE_CLIP,
+)
 from mindspore_fused._runtime import (
     Choice,
     Kernel,
     choose,
     dispatch,
-    empty_on_host,
     leaf_for_rewriting,
     staged,
     without_amp,
 )
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._lars_fallback import fallback_scale, fallback_update
 from mindspore_fused.ops._precision import (
-    assign,
-    cast,
-    compute_dtype,
-    is_empty,
     scalar_as,
     setting,
 )
 
-_NESTEROV, _USE_CLIP, _SKIP_ZERO_NORM, _DECAY_IN_NORM = 1, 2, 4, 8  # As in csrc/core/options.h.
+_UPDATE, _SCALE = Kernel(LARS_UPDATE), Kernel(LARS_SCALE)
 
 
 @leaf_for_rewriting
@@ -61,8 +65,9 @@ def lars_update(
     gets a ratio of 1 and no decay.
     """
     flags = lars_flags(nesterov, use_clip, skip_zero_norm, decay_in_norm)
-    settings = (momentum, 0.0, coefficient, epsilon, loss_scale)
-    lars_step(params, grads, velocities, adapt, lr, weight_decay, settings, flags)
+    dampening = 0.0
+    settings = (lr, weight_decay, momentum, dampening, coefficient, epsilon, loss_scale, flags)
+    lars_step(params, grads, velocities, adapt, *settings)
 
 
 def lars_step(
@@ -70,42 +75,30 @@ def lars_step(
     grads: Sequence[Tensor],
     velocities: Sequence[Parameter],
     adapt: Any,
-    lr: Any,
-    weight_decay: Any,
-    settings: tuple[Any, ...],
-    flags: int,
+    *settings: Any,
 ) -> None:
-    """`settings` holds momentum, dampening, coefficient, epsilon and loss_scale."""
-    op = _plan(params, grads, velocities)
-    chosen = _adapt(adapt, len(params))
-    values = without_amp(_kernel_settings, len(params), lr, weight_decay, settings)
-    dispatch(op, _fallback, chosen, *params, *grads, *velocities, *values, flags)
+    """`settings` are those of LARS_UPDATE, in its order, as a user gave them."""
+    op, count = _plan(params, grads, velocities), len(params)
+    chosen, checked = _adapt(adapt, count), without_amp(_kernel_settings, count, *settings)
+    dispatch(op, fallback_update, chosen, *params, *grads, *velocities, *checked)
 
 
 def lars_scale(
-    params: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    adapt: Any,
-    lr: Any,
-    weight_decay: Any,
-    settings: tuple[Any, ...],
-    flags: int,
+    params: Sequence[Tensor], grads: Sequence[Tensor], adapt: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
     """The first half of `lars_step`: the gradients that another optimizer steps with."""
-    op = _plan_scale(params, grads)
-    chosen = _adapt(adapt, len(params))
-    values = without_amp(_kernel_settings, len(params), lr, weight_decay, settings)
-    scaled = dispatch(op, _scale_fallback, chosen, *params, *grads, *values, flags)
-    return tuple(scaled[: len(params)])
+    op, count = _plan_scale(params, grads), len(params)
+    chosen, checked = _adapt(adapt, count), without_amp(_kernel_settings, count, *settings)
+    return tuple(dispatch(op, fallback_scale, chosen, *params, *grads, *checked)[:count])
 
 
 @staged
 def lars_flags(nesterov: Any, use_clip: Any, skip_zero_norm: Any, decay_in_norm: Any) -> int:
     return (
-        check.flag("nesterov", nesterov) * _NESTEROV
-        + check.flag("use_clip", use_clip) * _USE_CLIP
-        + check.flag("skip_zero_norm", skip_zero_norm) * _SKIP_ZERO_NORM
-        + check.flag("decay_in_norm", decay_in_norm) * _DECAY_IN_NORM
+        check.flag("nesterov", nesterov) * NESTEROV
+        + check.flag("use_clip", use_clip) * USE_CLIP
+        + check.flag("skip_zero_norm", skip_zero_norm) * SKIP_ZERO_NORM
+        + check.flag("decay_in_norm", decay_in_norm) * DECAY_IN_NORM
     )
 
 
@@ -122,33 +115,13 @@ def _require_lists(**lists: Any) -> None:
 def _plan(params: Any, grads: Any, velocities: Any) -> Choice:
     _require_lists(params=params, grads=grads, velocities=velocities)
     check.require_targets(params=params, velocities=velocities)
-    return choose(_kernel(len(params)), (*params, *grads, *velocities))
+    return choose(_UPDATE.for_lists_of(len(params)), (*params, *grads, *velocities))
 
 
 @staged
 def _plan_scale(params: Any, grads: Any) -> Choice:
     _require_lists(params=params, grads=grads)
-    return choose(_scale_kernel(len(params)), (*params, *grads))
-
-
-@cache
-def _kernel(count: int) -> Kernel:
-    written, read = (True,) * count, (False,) * count
-    writes = (False, *written, *read, *written, *[False] * 8)
-    return Kernel(
-        "LarsUpdate", lambda *_: ms.float32, writes=writes, host_outputs=lambda *_: (None,)
-    )
-
-
-@cache
-def _scale_kernel(count: int) -> Kernel:
-    grads = slice(1 + count, 1 + 2 * count)
-    return Kernel(
-        "LarsScale",
-        lambda *dtypes: (*dtypes[grads], ms.float32),
-        multi_output=True,
-        host_outputs=lambda *args: (*map(empty_on_host, args[grads]), None),
-    )
+    return choose(_SCALE.for_lists_of(len(params)), (*params, *grads))
 
 
 @lru_cache(maxsize=64)
@@ -183,18 +156,7 @@ def _checked_per_tensor(name: str, given: Any, count: int) -> float | Tensor | N
     return check.scalar(name, given)
 
 
-@staged
-def _checked_settings(settings: tuple[Any, ...]) -> tuple[float | None, ...]:
-    momentum, dampening, coefficient, epsilon, loss_scale = settings
-    return (
-        check.scalar("momentum", momentum),
-        check.scalar("dampening", dampening),
-        check.scalar("coefficient", coefficient),
-        check.scalar("epsilon", epsilon),
-        check.positive_scalar("loss_scale", loss_scale),
-    )
-
-
+_checked_scalar, _checked_positive = staged(check.scalar), staged(check.positive_scalar)
 _for_each = ops.HyperMap()
 
 
@@ -209,82 +171,28 @@ def _per_tensor(name: str, given: Any, count: int) -> float | Tensor:
     return setting(constant, given)
 
 
-def _kernel_settings(count: int, lr: Any, decay: Any, settings: tuple[Any, ...]) -> tuple[Any, ...]:
-    constants = _checked_settings(settings)
-    shared = [setting(constants[i], settings[i]) for i in range(len(settings))]
-    return (_per_tensor("lr", lr, count), _per_tensor("weight_decay", decay, count), *shared)
+def _scalar(name: str, given: Any) -> float | Tensor:
+    return setting(_checked_scalar(name, given), given)
 
 
-def _one_each(value: float | Tensor, count: int) -> tuple[Any, ...]:
-    if isinstance(value, Tensor) and value.size > 1:
-        return tuple(ops.unstack(value))
-    return (value,) * count
-
-
-def _for_each_tensor(rule: Any, lists: int, adapt: Tensor, args: tuple[Any, ...]) -> Any:
-    """Calls `rule` for each tensor, with the arguments of a kernel that takes `lists` lists."""
-    n = adapt.shape[0]
-    lr, decay, *shared = args[lists * n :]
-    tensors = [args[i * n : (i + 1) * n] for i in range(lists)]
-    own = (_one_each(adapt, n), _one_each(lr, n), _one_each(decay, n))
-    return _for_each(partial(rule, tuple(shared)), *own, *tensors)
-
-
-def _fallback(adapt: Tensor, *args: Any) -> None:
-    _for_each_tensor(_step_one, 3, adapt, args)
-
-
-def _scale_fallback(adapt: Tensor, *args: Any) -> Any:
-    return _for_each_tensor(_scale_one, 2, adapt, args)
-
-
-def _norm(x: Tensor) -> Tensor:
-    return ops.sqrt((x * x).sum())
-
-
-def _scaled(shared: Any, adapt: Tensor, lr: Any, decay: Any, w: Tensor, grad: Tensor) -> Tensor:
-    flags = shared[-1]
-    numbers = (0.0, 1.0, lr, decay, *shared[2:-1])
-    zero, one, lr, decay, coefficient, epsilon, loss_scale = [
-        scalar_as(number, w.dtype) for number in numbers
-    ]
-    g = cast(grad, w.dtype) / loss_scale
-    decayed, w_norm = g + decay * w, _norm(w)
-    g_norm = _norm(decayed if flags & _DECAY_IN_NORM else g)
-    divisor = (g_norm if flags & _DECAY_IN_NORM else g_norm + decay * w_norm) + epsilon
-    ratio = ops.select(divisor == 0, zero, coefficient * w_norm / divisor)
-    if flags & _SKIP_ZERO_NORM:
-        ratio = ops.select(ops.logical_or(w_norm == 0, g_norm == 0), one, ratio)
-    if flags & _USE_CLIP:
-        ratio = ops.select(ratio == 0, zero, ops.select(ratio >= lr, one, ratio / lr))
-    return ops.select(adapt.reshape(()) != 0, ratio * decayed, g)
-
-
-def _scale_one(
-    shared: Any, adapt: Tensor, lr: Any, decay: Any, param: Tensor, grad: Tensor
-) -> Tensor:
-    if is_empty(param):
-        return grad
-    w = cast(param, compute_dtype(param, grad))
-    return cast(_scaled(shared, adapt, lr, decay, w, grad), grad.dtype)
-
-
-def _step_one(
-    shared: Any,
-    adapt: Tensor,
+def _kernel_settings(
+    count: int,
     lr: Any,
-    decay: Any,
-    param: Parameter,
-    grad: Tensor,
-    velocity: Parameter,
-) -> bool:
-    if is_empty(param):
-        return True
-    dtype = compute_dtype(param, grad, velocity)
-    momentum, dampening = scalar_as(shared[0], dtype), scalar_as(shared[1], dtype)
-    w = cast(param, dtype)
-    g = _scaled(shared, adapt, lr, decay, w, grad)
-    v = cast(velocity, dtype) * momentum + g * (1 - dampening)
-    assign(velocity, v)
-    assign(param, w - scalar_as(lr, dtype) * (g + v * momentum if shared[-1] & _NESTEROV else v))
-    return True
+    weight_decay: Any,
+    momentum: Any,
+    dampening: Any,
+    coefficient: Any,
+    epsilon: Any,
+    loss_scale: Any,
+    flags: int,
+) -> tuple[Any, ...]:
+    return (
+        _per_tensor("lr", lr, count),
+        _per_tensor("weight_decay", weight_decay, count),
+        _scalar("momentum", momentum),
+        _scalar("dampening", dampening),
+        _scalar("coefficient", coefficient),
+        _scalar("epsilon", epsilon),
+        setting(_checked_positive("loss_scale", loss_scale), loss_scale),
+        flags,
+    )

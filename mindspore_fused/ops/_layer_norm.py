@@ -9,6 +9,7 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from mindspore_fused._catalog.layer_norm import LAYER_NORM, LAYER_NORM_GRAD, RESIDUAL_LAYER_NORM
 from mindspore_fused._runtime import (
     Bind,
     Choice,
@@ -80,8 +81,9 @@ def _plan(
     check.require_optional_float("weight", weight)
     check.require_optional_float("bias", bias)
     epsilon = check.number("eps", eps)
-    kernel = _RESIDUAL_LAYER_NORM if has_residual else _LAYER_NORM
-    return choose(kernel, (input, residual, weight, bias)), epsilon
+    if has_residual:
+        return choose(_RESIDUAL_LAYER_NORM, (input, residual, weight, bias)), epsilon
+    return choose(_LAYER_NORM, (input, weight, bias)), epsilon
 
 
 @staged
@@ -119,15 +121,17 @@ def _residual_gradient(bind: Bind) -> Callable[..., Any]:
     def bprop(
         x: Tensor, residual: Tensor, weight: Any, bias: Any, eps: float, out: Any, dout: Any
     ) -> Any:
-        dx, dweight, dbias, _ = grad(out[1], dout[0], dout[1], weight, eps)
+        _, total = out
+        dy, dtotal = dout
+        dx, dweight, dbias, _ = grad(total, dy, dtotal, weight, eps)
         return dx, dx, _gradient_of(weight, dweight), _gradient_of(bias, dbias), None
 
     return bprop
 
 
-_LAYER_NORM = Kernel("LayerNorm", lambda x, *_: x, gradient=_gradient)
-_RESIDUAL_LAYER_NORM = Kernel("ResidualLayerNorm", lambda x, *_: (x, x), True, _residual_gradient)
-_LAYER_NORM_GRAD = Kernel("LayerNormGrad", lambda x, *_: (x, *[ms.float32] * 3), True)
+_LAYER_NORM = Kernel(LAYER_NORM, _gradient)
+_RESIDUAL_LAYER_NORM = Kernel(RESIDUAL_LAYER_NORM, _residual_gradient)
+_LAYER_NORM_GRAD = Kernel(LAYER_NORM_GRAD)
 
 
 def _fallback(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -8,8 +8,8 @@ import pytest
 from mindspore import mint, nn
 
 import mindspore_fused as msf
-from mindspore_fused import _reference as reference
 from mindspore_fused.fusion import _rules
+from tests import reference
 from tests.backends import BEST_CPU
 from tests.fusion import converted
 from tests.numeric import assert_all_close, assert_close, exact, normal, randomized

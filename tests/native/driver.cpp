@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "ascend/context.h"
-#include "bindings/aot.h"
+#include "core/aot.h"
 
 namespace {
 

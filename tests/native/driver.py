@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import mindspore as ms
 import numpy as np
 
+from tests.raw import as_array
+
 _BFLOAT16 = ms.Tensor(np.zeros(1), ms.bfloat16).asnumpy().dtype
 _WORKSPACE, _GUARDING_STARTS, _GUARDING_ENDS = range(3)
 
@@ -47,18 +49,18 @@ class Driver:
         sizes = [0 if arg is None else arg.nbytes for arg in args]
         return struct.unpack("q", result)[0], list(map(self.process.stdout.read, sizes))
 
-    def run(self, kernel, inputs, outputs, writes=()):
-        scalars = {int: np.int64, float: np.float32}
-        args = [np.array(x, scalars[type(x)]) if type(x) in scalars else x for x in inputs]
+    def run(self, kernel, inputs, outputs):
+        name, args = kernel.name, list(map(as_array, inputs))
+        slots = kernel.flat_inputs(kernel.list_length(len(inputs)))
         for shape, dtype in outputs:
-            shape = self._ask(_WORKSPACE, f"{kernel}Workspace", args)[0] if shape is None else shape
+            shape = self._ask(_WORKSPACE, f"{name}Workspace", args)[0] if shape is None else shape
             args.append(self.put(np.full(shape, np.nan), dtype))
         for request in (_GUARDING_STARTS, _GUARDING_ENDS):
-            status, contents = self._ask(request, kernel, args)
+            status, contents = self._ask(request, name, args)
             assert status == 0
         for i, (arg, content) in enumerate(zip(args, contents)):
-            if i >= len(inputs) or any(arg is target for target in writes):
+            if i >= len(inputs) or slots[i].argument.is_updated:
                 arg[...] = np.frombuffer(content, arg.dtype).reshape(arg.shape)
             elif arg is not None:
-                assert content == arg.tobytes(), f"{kernel} wrote to input {i}"
+                assert content == arg.tobytes(), f"{name} wrote to input {i}"
         return args[len(inputs) :]

@@ -7,39 +7,39 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <map>
 #include <memory>
+#include <set>
 #include <sstream>
 #include <string>
 #include <vector>
 
-#include "bindings/aot.h"
+#include "core/aot.h"
 
 namespace {
 
-// An argument is a dtype and a letter for each dimension. The dtype is t for the call's own, f for
-// float32, i for int64 or b for bool; in capitals, the argument may be absent.
-constexpr const char* kCalls[] = {
-    "EmaUpdate fa tbc ta tbc f f1",
-    "LarsUpdate f2 ta fbc ta tbc fa tbc f2 f f f f f f i fw",
-    "LarsScale f1 tab tab f f f f f f f i tab fw",
-    "ClipByGlobalNorm b2 ta fbc f ta fbc fw",
-    "LayerNorm tabc Fc Tc f tabc",
-    "ResidualLayerNorm tac tac Tc Fc f tac tac",
-    "LayerNormGrad tac tac Tac Fc f tac fc fc fw",
-    "Gelu tac Fc i tac",
-    "GeluGrad tabc tabc i tabc",
-    "BiasGeluGrad tac tac tc i tac fc fw",
-    "AttentionBHSD ta2bd ta1cd ta1cd Bbc T21c F i ta2bd fa2b2",
-    "AttentionSBHD tb1ad tc1ad tc1ad Bc Fab1 F i tb1ad fb1a2",
-    "AttentionGradBSHD t1bad t1cad t1cad t1bad f1ba2 t1bad Bb1 Fabc F i t1bad t1cad t1cad fw",
-    "AttentionGradBHSD ta2bd ta1cd ta1cd ta2bd fa2b2 ta2bd Bbc Tc F i ta2bd ta1cd ta1cd fw",
-    "AttentionBiasGradBHSD ta2bd ta2cd ta2cd ta2bd fa2b2 ta2bd t2bc Bc F i t2bc",
-    "AttentionBiasGradSBHD tb2ad tc2ad tc2ad tb2ad fb2a2 tb2ad fa1c Bbc F i fa1c"};
+// test_fuzz.py writes calls.txt beside this program, from the catalog. A line is a kernel and its
+// arguments. An argument is a dtype, "own" for the call's, and its sizes, with commas between them.
+// A size after "=" is fixed.
+const std::vector<std::string>& valid_calls() {
+  static const std::vector<std::string> calls = [] {
+    std::ifstream file(
+        std::filesystem::read_symlink("/proc/self/exe").replace_filename("calls.txt"));
+    std::vector<std::string> lines;
+    for (std::string line; std::getline(file, line);) lines.push_back(line);
+    if (lines.empty()) std::puts("calls.txt is missing: run test_fuzz.py first"), std::exit(1);
+    return lines;
+  }();
+  return calls;
+}
 
 constexpr std::pair<const char*, int> kDtypes[] = {
-    {"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"int64", 8},   {"bool", 1},      {"none", 0},
-    {"int8", 1},    {"uint16", 2},  {"int32", 4},    {"float64", 8}, {"complex64", 8}, {"", 1}};
-enum { kFloat32, kInt64 = 3, kBool, kNone };
+    {"float32", 4},   {"float16", 2}, {"bfloat16", 2}, {"int64", 8}, {"bool", 1},
+    {"none", 0},      {"int8", 1},    {"uint16", 2},   {"int32", 4}, {"float64", 8},
+    {"complex64", 8}, {"", 1},        {"int16", 2},    {"uint8", 1}};
+constexpr int kNone = 5;
 
 struct Argument {
   int dtype;
@@ -55,18 +55,29 @@ struct Argument {
 
 std::vector<Argument> valid_call(std::istream& words, FuzzedDataProvider& input) {
   const int own = input.ConsumeIntegralInRange(0, 2);
-  const auto size = [&](int most) {
-    return input.ConsumeIntegralInRange(0, 7) == 7 ? 0 : input.ConsumeIntegralInRange(0, most);
+  // Equal sizes stay equal. 1 and 2 stay as they are, since they broadcast or count heads.
+  std::map<int64_t, int64_t> resized{{1, 1}, {2, 2}};
+  const auto size = [&](int64_t sampled) {
+    if (!resized.count(sampled)) {
+      const bool is_empty = input.ConsumeIntegralInRange(0, 7) == 7;
+      const int64_t most = std::min<int64_t>(2 * sampled, sampled > 1000 ? 40000 : 200);
+      resized[sampled] = is_empty ? 0 : input.ConsumeIntegralInRange<int64_t>(0, most);
+    }
+    return resized[sampled];
   };
-  const int64_t sizes[] = {size(3), size(140), size(200), size(70)};
   std::vector<Argument> args;
   for (std::string word; words >> word;) {
-    const char kind = std::tolower(word[0]);
+    std::istringstream fields(word);
+    std::string field;
+    std::getline(fields, field, ',');
+    const auto named = std::find_if(std::begin(kDtypes), std::end(kDtypes),
+                                    [&](const auto& dtype) { return field == dtype.first; });
     Argument& arg = args.emplace_back();
-    arg.dtype = kind == 't' ? own : kind == 'f' ? kFloat32 : kind == 'i' ? kInt64 : kBool;
-    for (char c : word.substr(1))
-      arg.dims.push_back(c == 'w' ? 20000 : c < 'a' ? c - '0' : sizes[c - 'a']);
-    if (kind != word[0] && input.ConsumeBool()) arg = {kNone, {}};
+    arg.dtype = field == "own" ? own : named - kDtypes;
+    if (field != "own" && named == std::end(kDtypes)) std::abort();
+    while (std::getline(fields, field, ',')) {
+      arg.dims.push_back(field[0] == '=' ? std::stoll(field.substr(1)) : size(std::stoll(field)));
+    }
   }
   return args;
 }
@@ -108,7 +119,8 @@ void damage(std::vector<Argument>& args, FuzzedDataProvider& input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  std::istringstream words(input.PickValueInArray(kCalls));
+  std::istringstream words(
+      valid_calls()[input.ConsumeIntegralInRange<size_t>(0, valid_calls().size() - 1)]);
   std::string kernel;
   words >> kernel;
   std::vector<Argument> args = valid_call(words, input);
@@ -137,5 +149,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const int status = entry(args.size(), params.data(), ranks.data(), shapes.data(), dtypes.data(),
                            nullptr, nullptr);
   if (status != msf::kOk && status != msf::kBadArgument) std::abort();
+  static std::set<std::string> computed;
+  if (status == msf::kOk && computed.insert(kernel).second)
+    std::printf("Computed %s\n", kernel.c_str());
   return 0;
 }

@@ -1,9 +1,31 @@
 """A short, seeded run of fuzz.cpp. docs/architecture.md has the command for a long one."""
 
+import re
+
+import numpy as np
 import pytest
 
+from mindspore_fused._catalog import SIGNATURES
 from tests.builds import built
 from tests.processes import run
+from tests.raw import as_array, recorded_calls
+
+
+def seed(sample, kernel, args):
+    """A line of calls.txt, as fuzz.cpp describes it."""
+    words = [kernel.name]
+    for slot, arg in zip(
+        kernel.flat_inputs(sample.length) + kernel.flat_outputs(sample.length), args
+    ):
+        array = as_array(arg)
+        dtype = "none" if array is None else array.dtype.name
+        dims = np.shape(array)
+        if slot.argument.role == "workspace":
+            dims = ["=20000"]
+        elif slot.argument.dims == "tensors":
+            dims = [f"={size}" for size in dims]
+        words.append(",".join([dtype.replace("float16", "own"), *map(str, dims)]))
+    return " ".join(words)
 
 
 @pytest.mark.slow
@@ -15,11 +37,11 @@ def test_entry_points_compute_or_refuse(tmp_path):
         "-max_len=96",
         "-timeout=20",
         "-close_fd_mask=2",
-        "-print_coverage=1",
     ]
     # The peak that libFuzzer watches is inherited from this process.
     options += ["-rss_limit_mb=0", "-malloc_limit_mb=2048"]
-    report = run(built("fuzz", "fuzz"), *options, cwd=tmp_path).stderr
-    reached = "".join(line for line in report.splitlines() if line.startswith("COVERED_FUNC"))
-    for source in ("ema", "lars", "clip", "layer_norm", "gelu", "attention", "attention_grad"):
-        assert f"csrc/cpu/{source}.cpp" in reached
+    program = built("fuzz", "fuzz")
+    seeds = sorted({seed(*call) for call in recorded_calls("float16")})
+    program.with_name("calls.txt").write_text("\n".join(seeds) + "\n")
+    done = run(program, *options, cwd=tmp_path)
+    assert sorted(re.findall(r"^Computed (\w+)$", done.stdout, re.MULTILINE)) == sorted(SIGNATURES)

@@ -2,12 +2,13 @@
 
 import subprocess
 
-import mindspore as ms
 import pytest
 
-from mindspore_fused._probes import EDGES, TOLERANCE, Probe
+from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog._sample import FLOATS
+from mindspore_fused._probes import is_accepted, probe
 from mindspore_fused._runtime import cpu
-from tests.backends import ASCEND
+from tests.backends import ASCEND, BEST_CPU, CUDA
 from tests.builds import built
 from tests.native.driver import Driver
 
@@ -23,11 +24,9 @@ BUILDS = [
 ]
 
 
-def is_promised(library, dtype, op, *args):
-    if (library, op) != ("ascend_emulated", "attention"):
-        return True
-    head_size, _, bias, *_ = args
-    return ASCEND.has_attention(getattr(ms, dtype), head_size, bias is not None)
+# The driver's library is in another process, so one of the same sources says what it takes.
+TWINS = {"cuda_emulated": CUDA, "ascend_emulated": ASCEND}
+CASES = [sample for op in SAMPLES.values() for sample in (*op.variants, *op.edges)]
 
 
 @pytest.mark.parametrize(("library", "variant"), BUILDS)
@@ -36,8 +35,8 @@ def test_edges(library, variant):
     qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"] * (variant == "aarch64")
     command = [*qemu, built("driver", variant), built(f"msf_{library}", variant), *threads]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        for dtype in TOLERANCE:
-            for op, *args in EDGES:
-                if is_promised(library, dtype, op, *args):
-                    getattr(Probe(Driver(process), dtype), op)(*args)
+        for dtype in FLOATS:
+            for sample in CASES:
+                if is_accepted(TWINS.get(library, BEST_CPU).backend.entry_points, sample, dtype):
+                    probe(Driver(process), sample, dtype)
     assert process.returncode == 0

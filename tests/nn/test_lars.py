@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from mindspore import Parameter, nn
 
-from mindspore_fused import _reference as reference
 from mindspore_fused.nn import EMA, LARS
+from tests import reference
 from tests.backends import BEST_CPU
 from tests.numeric import assert_all_close, assert_close, exact, tensor
 

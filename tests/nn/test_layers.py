@@ -6,7 +6,7 @@ import pytest
 from mindspore import nn
 
 import mindspore_fused as msf
-from mindspore_fused import _reference as reference
+from tests import reference
 from tests.numeric import assert_close, exact, normal, tensor
 
 

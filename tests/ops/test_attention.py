@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mindspore_fused as msf
-from mindspore_fused import _reference as reference
 from mindspore_fused import ops
+from tests import reference
 from tests.backends import OLD_CUDA
 from tests.numeric import (
     ARITHMETIC,

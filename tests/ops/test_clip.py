@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspore_fused import _reference as reference
 from mindspore_fused import ops
+from tests import reference
 from tests.numeric import (
     FLOATS,
     assert_all_close,
@@ -18,6 +18,7 @@ from tests.numeric import (
     tensor,
 )
 from tests.ops.test_ema import sizes
+from tests.ops.test_modes import fresh
 
 
 def check(backend, x, limit, wrap=float):
@@ -80,3 +81,22 @@ def test_gradient(backend, limit, want):
     with backend.running("ClipByGlobalNorm"):
         got = gradients(clip, [tensor([3]), tensor([4])], (tensor([1]), tensor([0])))
         np.testing.assert_allclose(np.ravel(exact(got)), want, atol=1e-7)
+
+
+def clipped_sum(x, limit):
+    return ops.clip_by_global_norm((x,), limit)[0].sum()
+
+
+def gradient_of_clipped_sum(x, limit):
+    return ms.grad(clipped_sum, (0, 1))(x, limit)
+
+
+def test_gradient_in_every_mode(binding, compiled):
+    with binding.running("ClipByGlobalNorm"):
+        got = compiled(fresh(gradient_of_clipped_sum))(tensor([3, 4]), tensor(1))
+        assert_all_close(got, [[0.032, -0.024], 1.4], [1, 1])
+
+
+def test_norm_beyond_float32(cpu_backend):
+    with cpu_backend.running("ClipByGlobalNorm"):
+        assert_close(ops.clip_by_global_norm([tensor([3e38] * 4)], 1000.0)[0], [500] * 4)

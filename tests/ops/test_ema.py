@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspore_fused import _reference as reference
 from mindspore_fused import ops
+from tests import reference
 from tests.numeric import (
     FLOATS,
     assert_all_close,

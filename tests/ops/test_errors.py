@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from mindspore_fused import ops
+from mindspore_fused.benchmark import workloads
 from tests.numeric import exact, parameter, tensor
 
 
@@ -52,6 +53,21 @@ PURE_CALLS = [
 def test_pure_ops(route, error, named, call):
     with route.selected(), pytest.raises(error, match=named):
         call()
+
+
+@pytest.mark.parametrize(
+    ("workload", "name"),
+    [(workload, name) for workload in workloads.QUICK for name in workload.shapes()],
+    ids=lambda value: getattr(value, "op", value),
+)
+@pytest.mark.parametrize("bad", ["text", np.ones(3), INTS], ids=["text", "array", "ints"])
+def test_every_tensor_of_the_catalog(route, workload, name, bad):
+    lists = {key for key, argument in workload.forward.inputs.items() if argument.is_list}
+    given = {key: [parameter(np.ones(shapes[0]))] for key, shapes in workload.shapes().items()}
+    given[name] = [bad]
+    tensors = {key: values if key in lists else values[0] for key, values in given.items()}
+    with route.selected(), pytest.raises((TypeError, ValueError), match=rf"^{name}\b"):
+        getattr(ops, workload.op)(**tensors, **workload.declared.settings(workload.shape))
 
 
 def lars(params, velocities, grads=(ROW, ROW), lr=0.1, **settings):

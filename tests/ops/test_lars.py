@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspore_fused import _reference as reference
 from mindspore_fused import ops
 from mindspore_fused.ops._lars import lars_flags, lars_scale
+from tests import reference
 from tests.numeric import (
     FLOATS,
     assert_all_close,
@@ -78,7 +78,7 @@ def test_scaling_alone(backend, specs, use_clip, rng):
     ]
     flags = lars_flags(False, use_clip, False, False)
     with backend.running("LarsScale"):
-        got = lars_scale(params, grads, True, 0.5, 0.1, (0.0, 0.0, 0.2, 1e-5, 2.0), flags)
+        got = lars_scale(params, grads, True, 0.5, 0.1, 0.0, 0.0, 0.2, 1e-5, 2.0, flags)
         assert_all_close(got, want)
 
 

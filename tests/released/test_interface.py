@@ -8,6 +8,7 @@ from pathlib import Path
 
 import mindspore_fused as msf
 from mindspore_fused import cli
+from mindspore_fused._catalog import SIGNATURES
 from mindspore_fused._runtime.choice import Explanation
 from mindspore_fused.fusion._fuse import Report
 
@@ -61,5 +62,17 @@ def current():
     return sorted({*interface("msf", msf), *returned, *flags()})
 
 
+def recorded(name):
+    return set(Path(__file__).with_name(name).read_text().splitlines())
+
+
 def test_public_interface():
-    assert current() == Path(__file__).with_name("interface.txt").read_text().splitlines()
+    lines = recorded("interface.txt")
+    ops = [line.split(".")[2].split("(")[0] for line in lines if line.startswith("msf.ops.")]
+    assert set(current()) == lines | {f"mindspore-fused bench --ops {op}" for op in ops}
+
+
+def test_entry_points_keep_their_arguments():
+    """An exported MindIR calls them by name and position."""
+    found = {f"{k.name} {' '.join(k.inputs)} -> {' '.join(k.outputs)}" for k in SIGNATURES.values()}
+    assert found >= recorded("entry_points.txt")

@@ -7,8 +7,8 @@ import mindspore as ms
 import numpy as np
 
 import mindspore_fused as msf
-from mindspore_fused import _reference as reference
 from mindspore_fused import cli
+from tests import reference
 from tests.numeric import assert_close, exact, tensor
 
 HERE = Path(__file__).parent

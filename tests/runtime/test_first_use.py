@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import mindspore_fused as msf
-from mindspore_fused import _reference as reference
 from mindspore_fused._runtime import ascend, cuda, devices, machine
+from tests import reference
 from tests.backends import EmulatedAscend, EmulatedCuda
 from tests.numeric import assert_close, exact, normal, parameter, tensor
 

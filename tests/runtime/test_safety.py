@@ -7,47 +7,43 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from mindspore_fused import _reference as reference
 from mindspore_fused import ops
-from mindspore_fused._probes import Probe
+from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._probes import calls, probe
+from tests import reference
 from tests.backends import BEST_CPU
 from tests.numeric import assert_close, exact, normal, parameter, tensor
 from tests.processes import python
 from tests.raw import InProcess, launch
 
-LIST = (5, 300001, 70000)
-THREADED = [
-    *[(op, LIST) for op in ("ema", "lars", "clip")],
-    ("layer_norm", 700, 300),
-    ("gelu", 300, 500),
-    ("attention", 32, "BHSD", (300,), (200, 300)),
-    ("attention", 16, "BSHD", (100, 90), (100, 90), 1, True, 9),
-]
+LARGE = [sample for samples in SAMPLES.values() for sample in samples.large]
 
 
-def bits_of(library, cases=THREADED):
-    """Every result of the probes, which also check them."""
-    device = InProcess(library)
-    for op, *args in cases:
-        getattr(Probe(device, "float32"), op)(*args)
-    return device.results
+def bits_of(entry_points, samples=LARGE):
+    made = [
+        call for sample in samples for call in calls(InProcess(entry_points), sample, "float32")
+    ]
+    return [hash(result.tobytes()) for call in made for result in call.results.values()]
 
 
-def test_same_bits_at_any_thread_count(cpu_backend):
-    library, found = cpu_backend.backend.library, []
+@pytest.mark.parametrize("name", SAMPLES)
+def test_same_bits_at_any_thread_count(cpu_backend, name):
+    backend, found = cpu_backend.backend, []
     try:
         for threads in (1, 2, 7):
-            library.SetThreadCount(threads)
-            found.append(bits_of(library))
+            backend.library.SetThreadCount(threads)
+            found.append(bits_of(backend.entry_points, SAMPLES[name].large))
+        for sample in SAMPLES[name].large:
+            probe(InProcess(backend.entry_points), sample, "float32")
     finally:
-        library.SetThreadCount(0)
-    assert found[0] == found[1] == found[2]
+        backend.library.SetThreadCount(0)
+    assert found[0] == found[1] == found[2] != []
 
 
 def test_kernels_from_several_threads():
-    library = BEST_CPU.backend.library
+    entry_points = BEST_CPU.backend.entry_points
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(bits_of, [library] * 4)) == [bits_of(library)] * 4
+        assert list(pool.map(bits_of, [entry_points] * 4)) == [bits_of(entry_points)] * 4
 
 
 def test_ops_from_several_python_threads():
@@ -67,18 +63,19 @@ def test_use_after_fork():
     python(
         """
         import os, threading
-        from tests.runtime.test_safety import BEST_CPU, THREADED, bits_of
-        library, is_done = BEST_CPU.backend.library, False
-        want = bits_of(library, THREADED[:1])
+        from tests.runtime.test_safety import BEST_CPU, SAMPLES, bits_of
+        library, is_done = BEST_CPU.backend.entry_points, False
+        threaded = [SAMPLES["ema"].large[0].but(shapes=[(5,), (300001,), (70000,)])]
+        want = bits_of(library, threaded)
         def keep_busy():
             while not is_done:
-                bits_of(library, THREADED[:1])
+                bits_of(library, threaded)
         thread = threading.Thread(target=keep_busy)
         thread.start()
         statuses = []
         for _ in range(10):
             if (child := os.fork()) == 0:
-                os._exit(bits_of(library, THREADED[:1]) != want)
+                os._exit(bits_of(library, threaded) != want)
             statuses.append(os.waitpid(child, 0)[1])
         is_done = True
         assert statuses == [0] * 10
@@ -94,10 +91,12 @@ def test_clean_exit_with_work_in_flight():
         model = ms.nn.SequentialCell(ms.nn.Dense(512, 512), ms.nn.LayerNorm((512,)))
         ema, report = msf.nn.EMA(model), msf.fuse(model)
         ema.update()
+        assert report.fused
         unread = [model(ms.ops.ones((2000, 512))) for _ in range(5)]
         """,
         timeout=120,
         MINDSPORE_FUSED_THREADS="4",
+        MINDSPORE_FUSED_BACKEND="native",
     )
     assert "Error" not in done.stderr
     assert "terminate" not in done.stderr
@@ -120,12 +119,15 @@ def test_no_growth_over_10000_steps(mode):
             return peak_kb()
         warm = peak_after(4000)  # MindSpore keeps its last 9,000 or so eager Custom calls.
         print(peak_after(10000) - warm)
+        backend = msf._runtime.devices.backend_for("CPU")
+        for kernel in "AttentionBHSD LayerNorm Gelu ClipByGlobalNorm LarsUpdate EmaUpdate".split():
+            assert backend.launches(kernel) == 14000, kernel
     """)
     assert int(done.stdout.split()[-1]) < 2000  # In kB, so 200 bytes a step would fail.
 
 
 def test_floating_point_state_is_left_alone(cpu_backend):
-    libm, library = ctypes.CDLL("libm.so.6"), cpu_backend.backend.library
+    libm, library = ctypes.CDLL("libm.so.6"), cpu_backend.backend.entry_points
     upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
     x, y = np.random.default_rng(0).standard_normal((2, 300, 500), np.float32)
     x[0, :3] = 1e-40, np.inf, 3e38
@@ -152,7 +154,7 @@ def test_allocation_failure_is_an_error():
         import resource
         from tests.backends import BEST_CPU
         from tests.raw import huge_zeros, launch
-        library, row = BEST_CPU.backend.library, huge_zeros((1, 2**30), np.float16)
+        library, row = BEST_CPU.backend.entry_points, huge_zeros((1, 2**30), np.float16)
         pages = int(open("/proc/self/statm").read().split()[0])
         resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**30, -1))
         assert launch(library, "LayerNorm", row, None, None, 1e-5, row) == 2
@@ -164,7 +166,7 @@ def test_allocation_failure_is_an_error():
 
 def test_limit_on_tensors_in_a_call():
     one = np.ones(1, np.float32)
-    shadows, library = list(np.zeros((65537, 1), np.float32)), BEST_CPU.backend.library
+    shadows, library = list(np.zeros((65537, 1), np.float32)), BEST_CPU.backend.entry_points
     assert launch(library, "EmaUpdate", *shadows, *[one] * 65537, 1.0, one) == 1
     assert not np.any(shadows)
     assert launch(library, "EmaUpdate", *shadows[1:], *[one] * 65536, 1.0, one) == 0
@@ -175,6 +177,10 @@ def test_limit_on_tensors_in_a_call():
 
 def test_empty_tensor_with_absurd_sizes(cpu_backend):
     empty = np.zeros((0, 2**40), np.float32)
-    assert launch(cpu_backend.backend.library, "LayerNorm", empty, None, None, 1e-5, empty) == 0
+    assert (
+        launch(cpu_backend.backend.entry_points, "LayerNorm", empty, None, None, 1e-5, empty) == 0
+    )
     empty = np.zeros((0, 2**50), np.float32)
-    assert launch(cpu_backend.backend.library, "LayerNorm", empty, None, None, 1e-5, empty) == 1
+    assert (
+        launch(cpu_backend.backend.entry_points, "LayerNorm", empty, None, None, 1e-5, empty) == 1
+    )

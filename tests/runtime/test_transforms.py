@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mindspore_fused as msf
-from mindspore_fused import _reference as reference
+from tests import reference
 from tests.backends import FALLBACK
 from tests.fusion.test_fuse import Model
 from tests.numeric import assert_close, exact, normal, tensor

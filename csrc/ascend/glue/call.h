@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "ascend/context.h"
-#include "bindings/aot.h"
+#include "core/aot.h"
 #include "custom_op_api.h"
 
 namespace msf::glue {
@@ -28,7 +28,8 @@ Function* symbol(const std::string& name) {
 }
 
 inline size_t exchange_size(const std::string& kernel) {
-  return kernel.rfind("Attention", 0) == 0 ? ascend::Context::kExchangeSize : 0;
+  const bool is_needed = library && dlsym(library, (kernel + "NeedsExchange").c_str());
+  return is_needed ? ascend::Context::kExchangeSize : 0;
 }
 
 struct Operand {

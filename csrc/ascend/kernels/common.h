@@ -1,9 +1,10 @@
 // Addresses, scalars and shares of work, as every kind of core sees them.
 #pragma once
 
-#include "ascend/arguments.h"
-#include "core/span.h"
 #include "kernel_operator.h"
+
+#include "ascend/arguments.h"
+#include "core/rule.h"
 
 #ifdef ASCENDC_CPU_DEBUG
 #define MSF_LAUNCH(kernel, blocks, stream, args) ICPU_RUN_KF(kernel, ((void)stream, blocks), args)
@@ -76,3 +77,14 @@ struct Rows {
 };
 
 }  // namespace msf::ascend
+
+// For the rules of core, which find these beside the types of their arguments.
+__aicore__ inline float value_of(const MsfNumber& number) {
+  return msf::ascend::setting<float>(number.address);
+}
+__aicore__ inline int64_t value_of(const MsfInteger& integer) {
+  return msf::ascend::setting<int64_t>(integer.address);
+}
+__aicore__ inline float value_of(const MsfPerTensor& numbers, int64_t tensor) {
+  return msf::ascend::setting<float>(numbers.address, tensor * numbers.stride);
+}

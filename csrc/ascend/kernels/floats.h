@@ -45,6 +45,25 @@ struct Floats {
   __aicore__ inline Self times(float x) const { return mul(*this, x); }
 };
 
+// Floats as the V of a rule in core: each of the statements that core/rule.h lists is one
+// operation.
+struct WholeTile {
+  Floats floats;
+
+  struct Scaled {
+    const Floats& x;
+    float factor;
+  };
+
+  __aicore__ inline Scaled operator*(float factor) const { return {floats, factor}; }
+  __aicore__ inline void operator=(const WholeTile& y) { floats.copy(y.floats); }
+  __aicore__ inline void operator=(const Scaled& y) { floats.mul(y.x, y.factor); }
+  __aicore__ inline void operator+=(const Scaled& y) { floats.plus(y.x, y.factor); }
+  __aicore__ inline void operator+=(float a) { floats.plus(a); }
+  __aicore__ inline void operator*=(const WholeTile& y) { floats.times(y.floats); }
+  __aicore__ inline void operator*=(float a) { floats.times(a); }
+};
+
 // One bit for each float. A comparison covers whole repeats, and the bits past `count` go unused.
 struct Condition {
   LocalTensor<uint8_t> bits;

@@ -52,20 +52,22 @@ class GeluPass {
   }
 
   __aicore__ inline void erf_tail() {
-    using F = ErfForm;
-    const Floats t = scratch_.div(mass_.fill(1), scratch_.mul(a_, F::kShrink).plus(1));
-    mass_.mul(t, F::c8).plus(F::c7).times(t).plus(F::c6).times(t).plus(F::c5).times(t);
-    mass_.plus(F::c4).times(t).plus(F::c3).times(t).plus(F::c2).times(t).plus(F::c1).times(t);
+    const WholeTile t{scratch_.div(mass_.fill(1), scratch_.mul(a_, ErfForm::kShrink).plus(1))};
+    WholeTile fit{mass_};
+    ErfForm::set_fit(fit, t);
     mass_.times(density_.exp(density_.mul(a_, a_).times(-0.5f)));
-    if (args_.dy.address) density_.times(F::kPeak);
+    if (args_.dy.address) density_.times(ErfForm::kPeak);
   }
 
   __aicore__ inline void tanh_tail() {
-    using F = TanhForm;
-    const Floats e = mass_.exp(mass_.mul(density_.mul(a_, a_), -F::k3).plus(-F::k1).times(a_));
+    WholeTile exponent{mass_}, a_squared{density_.mul(a_, a_)};
+    TanhForm::set_exponent(exponent, WholeTile{a_}, a_squared);
+    const Floats e = mass_.exp(mass_);
     mass_.div(e, scratch_.add(e, 1));
-    if (args_.dy.address)
-      density_.div(density_.times(3 * F::k3).plus(F::k1).times(mass_), scratch_);
+    if (!args_.dy.address) return;
+    WholeTile slope{density_};
+    TanhForm::set_slope(slope, a_squared);
+    density_.div(density_.times(mass_), scratch_);
   }
 
   __aicore__ inline Floats activation() { return x_.sub(x_.max(x_, 0), mass_.times(a_)); }

@@ -3,7 +3,7 @@ target_include_directories(npu PUBLIC include)
 target_compile_definitions(npu PUBLIC ASCENDC_CPU_DEBUG)
 target_compile_options(npu PUBLIC -fno-strict-aliasing -ftree-vectorize -fcf-protection=none)
 
-msf_kernel_library(msf_ascend_emulated ${MSF_ASCEND_KERNELS} ${PROJECT_SOURCE_DIR}/csrc/ascend/host.cpp)
+msf_kernel_library(msf_ascend_emulated ${MSF_ASCEND_KERNELS} ${MSF_ASCEND_HOST})
 add_executable(faulty_ascend faulty.cpp)
 target_link_libraries(msf_ascend_emulated PRIVATE npu)
 target_link_libraries(faulty_ascend PRIVATE npu)

@@ -6,10 +6,10 @@
 #include <string>
 
 int main(int argc, char** argv) {
-  std::vector<MsfListed> tensors;
-  for (int i = 2; i < argc; ++i) tensors.push_back({{}, {}, {}, std::stoll(argv[i]), 0});
-  for (const MsfBatch& b : msf::ascend::batches(tensors, std::stoi(argv[1]))) {
-    std::cout << b.first_tensor << ' ' << b.count << ' ' << b.tensors[0].first_tile << ' '
+  msf::Entries<5> entries;
+  for (int i = 2; i < argc; ++i) entries.push_back({{}, std::stoll(argv[i])});
+  for (const MsfBatch& b : msf::ascend::Batches(entries, std::stoi(argv[1]))) {
+    std::cout << b.first_tensor << ' ' << b.count << ' ' << b.extents[0].first_tile << ' '
               << b.tiles.count << ' ' << b.tiles.cores << ' ' << b.tiles.each << '\n';
   }
 }

@@ -9,8 +9,9 @@ namespace msf {
 using AotEntry = int(int count, void** params, int* ranks, int64_t** shapes, const char** dtypes,
                      void* stream, void* extra);
 
-// Goes up when an entry point changes its arguments. Mirrored in _runtime/libraries.py.
-constexpr int kInterface = 1;
+// Goes up when Python starts to rely on something that an older library lacks. Mirrored in
+// _runtime/libraries.py.
+constexpr int kInterface = 2;
 
 // MindSpore reports only this number, so the library also prints the cause.
 enum Status : int { kOk, kBadArgument, kOutOfMemory, kLaunchFailed };

@@ -1,0 +1,46 @@
+#include "core/lars.h"
+#include "ascend/host/launch.h"
+#include "core/entry_point.h"
+
+namespace msf::ascend {
+namespace {
+
+MsfLarsSettings addresses_of(const LarsSettings& s) {
+  const auto each = [](PerTensor setting) {
+    return MsfPerTensor{address(setting.values), setting.stride};
+  };
+  return {each(s.adapt),
+          each(s.lr),
+          each(s.weight_decay),
+          number_at(s.momentum),
+          number_at(s.dampening),
+          number_at(s.coefficient),
+          number_at(s.epsilon),
+          number_at(s.loss_scale),
+          MsfInteger{address(s.flags)}};
+}
+
+// Two launches, because a barrier across cores can deadlock beside another stream.
+void run_lars(const LarsProblem& p, void (*launch_rule)(void*, const MsfLars*), void* context) {
+  const Batches batches(p.entries);
+  const MsfSquares squares{of(p.scratch.workspace(2 * batches.tiles)), batches.tiles};
+  for (const MsfBatch& batch : batches) {
+    const MsfLars args{batch, addresses_of(p.settings), squares};
+    launch(msf_launch_lars_squares, context, args);
+    launch(launch_rule, context, args);
+  }
+}
+
+}  // namespace
+}  // namespace msf::ascend
+
+void msf::backend::run(const LarsUpdate& p, void* context) {
+  ascend::run_lars(p, msf_launch_lars_step, context);
+}
+
+void msf::backend::run(const LarsScale& p, void* context) {
+  ascend::run_lars(p, msf_launch_lars_scale, context);
+}
+
+MSF_ENTRY_POINT(LarsUpdate)
+MSF_ENTRY_POINT(LarsScale)

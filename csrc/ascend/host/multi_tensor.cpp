@@ -1,0 +1,7 @@
+#include "ascend/tiling.h"
+
+int64_t msf::backend::norms_workspace(const std::vector<int64_t>& numels) {
+  int64_t floats = 1;
+  for (int64_t numel : numels) floats += 2 * ascend::tile_count(numel) + 1;
+  return floats;
+}

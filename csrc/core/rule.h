@@ -1,0 +1,74 @@
+// A rule is the arithmetic of a multi-tensor op, for one element of each of its tensors:
+//
+//   struct Decay : Operands<kUpdated, kRead> {
+//     float rate;
+//     MSF_RULE Decay(int64_t tensor, const float* given_rate) : rate(value_of(given_rate)) {}
+//     template <class V>
+//     MSF_RULE void operator()(V& weight, const V& grad) const { weight += grad * -rate; }
+//   };
+//
+// Each backend's harness constructs it on the device for each entry of the list, loads what it
+// reads, and stores what it writes. V is a float on CUDA, a SIMD vector on CPU and a whole tile on
+// Ascend. A tile has no temporaries, so a rule that Ascend shares keeps to these statements, for
+// tiles x and y and a float a:  x = y;  x = y * a;  x += y * a;  x += a;  x *= y;  x *= a.
+#pragma once
+
+#include "core/span.h"
+
+// Marks code that all three backends run.
+#ifdef __aicore__
+#define MSF_RULE __aicore__ inline
+#else
+#define MSF_RULE MSF_INLINE
+#endif
+
+namespace msf {
+
+enum Access { kRead = 1, kWritten = 2, kUpdated = kRead | kWritten };
+
+template <Access... kAccess>
+struct Operands {
+  static constexpr int kCount = sizeof...(kAccess);
+
+  static MSF_RULE bool allows(Access wanted, int operand) {
+    int i = 0;
+    return ((i++ == operand && (kAccess & wanted) != 0) || ...);
+  }
+
+  // A rule that hides this with false leaves its tensors alone.
+  MSF_RULE bool acts() const { return true; }
+};
+
+// Calls rule(values[0], values[1], ...).
+template <class Rule, class V, class... Taken>
+MSF_RULE void call(const Rule& rule, V* values, Taken&... taken) {
+  if constexpr (sizeof...(Taken) == Rule::kCount) {
+    rule(taken...);
+  } else {
+    call(rule, values + 1, taken..., *values);
+  }
+}
+
+// One value for all tensors (stride 0), or one each.
+struct PerTensor {
+  const float* values;
+  int stride;
+};
+
+// How a rule reads a setting. Ascend has overloads of its own.
+template <class T>
+MSF_RULE T value_of(const T* setting) {
+  return *setting;
+}
+MSF_RULE float value_of(const PerTensor& setting, int64_t tensor) {
+  return setting.values[tensor * setting.stride];
+}
+
+// Leaves one tensor as it is, for the harness to sum its squares.
+struct Unchanged : Operands<kRead> {
+  MSF_RULE explicit Unchanged(int64_t) {}
+  template <class V>
+  MSF_RULE void operator()(const V&) const {}
+};
+
+}  // namespace msf

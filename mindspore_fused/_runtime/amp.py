@@ -1,0 +1,38 @@
+"""Keeps MindSpore's automatic mixed precision out of our code."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from mindspore_fused._runtime import eager_lock
+from mindspore_fused._runtime.private_apis import (
+    NO_MIXED_PRECISION,
+    cells_not_rewritten,
+    functions_not_rewritten,
+    pynative_executor,
+)
+from mindspore_fused._runtime.staging import Function, is_eager
+
+
+def leaf_for_rewriting(code: Function) -> Function:
+    """Keeps amp O1, which rewrites the source of what it meets, out of a Cell class or function."""
+    (cells_not_rewritten if isinstance(code, type) else functions_not_rewritten).append(code)
+    return code
+
+
+def without_amp(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` with its dtypes left alone.
+
+    Inside an eager Cell under `to_float`, MindSpore casts the inputs of every op, which would undo
+    each cast to float32. A graph casts only what the Cell itself reads.
+    """
+    return _call_without_amp(function, args) if is_eager() else function(*args)
+
+
+def _call_without_amp(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    with eager_lock.lock:
+        pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, True)
+        try:
+            return function(*args)
+        finally:
+            pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, False)

@@ -1,0 +1,57 @@
+"""Every import from MindSpore's private modules, and why. cells.py knows the inside of a Cell."""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any
+
+import mindspore as ms
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"mindspore.{path}")
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"mindspore_fused needs mindspore.{path.replace(':', '.')}, which MindSpore "
+            f"{ms.__version__} lacks. Install a version from 2.7 to 2.10"
+        ) from error
+
+
+# Says whether autograd is recording, and suspends amp for an eager call.
+pynative_executor = _find("nn.cell:_pynative_executor")
+NO_MIXED_PRECISION = _find("_c_expression:MixedPrecisionType.NOTSET")
+
+# Says whether a trace is recording, which would run an update twice.
+jit_context = _find("ops.primitive:jit_context")
+
+# The public `constexpr` sees None for a dynamic shape, and would pass a mismatch.
+primexpr = _find("ops.primitive:_primexpr")
+
+# How the compiler describes a tensor, a Parameter and a number to staged code.
+TensorType = _find("common.dtype:TensorType")
+RefType = _find("common.dtype:RefType")
+NumberType = _find("common.dtype:typing.Number")
+
+# Declare the inputs that an op writes. Without them it writes to a cast copy under `to_float`.
+make_signature = _find("ops.signature:make_sig")
+SignatureAccess = _find("ops.signature:sig_rw")
+
+# What amp O1 does not rewrite. It has no public way to exempt code.
+cells_not_rewritten = _find("rewrite.common.namespace:_subtree_black_list")
+functions_not_rewritten = _find(
+    "rewrite.parsers.assign_parser:AssignParser._function_parse_black_list"
+)
+
+# Gives a bprop to an op of the Ascend glue.
+custom_vjp = _find("ops.function.grad.grad_func:custom_vjp")
+
+# The Ascend glue takes dtypes by MindSpore's numbers.
+type_to_type_id = _find("_c_expression.typing:type_to_type_id")
+
+# A recomputed Cell holds its old `construct`, so `fuse` must wrap the new one.
+recompute_generator = _find("common.recompute:recompute_generator")
+
+# For the benchmark. `ms.vjp` would run the forward pass twice, and GradOperation would let a graph
+# drop it.
+Grad = _find("ops.composite.base:_Grad")

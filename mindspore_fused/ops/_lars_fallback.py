@@ -1,0 +1,100 @@
+"""LARS in MindSpore's own ops. csrc/core/lars_rule.h has the formulas."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from mindspore import Parameter, Tensor, ops
+
+from mindspore_fused._catalog.lars import DECAY_IN_NORM, NESTEROV, SKIP_ZERO_NORM, USE_CLIP
+from mindspore_fused.ops._precision import assign, cast, compute_dtype, is_empty, scalar_as
+
+_for_each = ops.HyperMap()
+
+
+def _one_each(value: float | Tensor, count: int) -> tuple[Any, ...]:
+    if isinstance(value, Tensor) and value.size > 1:
+        return tuple(ops.unstack(value))
+    return (value,) * count
+
+
+def _for_each_tensor(rule: Any, lists: int, adapt: Tensor, args: tuple[Any, ...]) -> Any:
+    """Calls `rule` for each tensor, with the arguments of a kernel that takes `lists` lists."""
+    n = adapt.shape[0]
+    lr, decay, momentum, dampening, coefficient, epsilon, loss_scale, flags = args[lists * n :]
+    tensors = [args[i * n : (i + 1) * n] for i in range(lists)]
+    own = (_one_each(adapt, n), _one_each(lr, n), _one_each(decay, n))
+    trust = (coefficient, epsilon, loss_scale)
+    return _for_each(partial(rule, momentum, dampening, trust, flags), *own, *tensors)
+
+
+def fallback_update(adapt: Tensor, *args: Any) -> None:
+    _for_each_tensor(_step_one, 3, adapt, args)
+
+
+def fallback_scale(adapt: Tensor, *args: Any) -> Any:
+    return _for_each_tensor(_scale_one, 2, adapt, args)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return ops.sqrt((x * x).sum())
+
+
+def _scaled(
+    trust: Any, flags: int, adapt: Tensor, lr: Any, decay: Any, w: Tensor, grad: Tensor
+) -> Tensor:
+    zero, one, lr, decay, coefficient, epsilon, loss_scale = [
+        scalar_as(number, w.dtype) for number in (0.0, 1.0, lr, decay, *trust)
+    ]
+    g = cast(grad, w.dtype) / loss_scale
+    decayed, w_norm = g + decay * w, _norm(w)
+    g_norm = _norm(decayed if flags & DECAY_IN_NORM else g)
+    divisor = (g_norm if flags & DECAY_IN_NORM else g_norm + decay * w_norm) + epsilon
+    ratio = ops.select(divisor == 0, zero, coefficient * w_norm / divisor)
+    if flags & SKIP_ZERO_NORM:
+        ratio = ops.select(ops.logical_or(w_norm == 0, g_norm == 0), one, ratio)
+    if flags & USE_CLIP:
+        ratio = ops.select(ratio == 0, zero, ops.select(ratio >= lr, one, ratio / lr))
+    return ops.select(adapt.reshape(()) != 0, ratio * decayed, g)
+
+
+def _scale_one(
+    _momentum: Any,
+    _dampening: Any,
+    trust: Any,
+    flags: int,
+    adapt: Tensor,
+    lr: Any,
+    decay: Any,
+    param: Tensor,
+    grad: Tensor,
+) -> Tensor:
+    if is_empty(param):
+        return grad
+    w = cast(param, compute_dtype(param, grad))
+    return cast(_scaled(trust, flags, adapt, lr, decay, w, grad), grad.dtype)
+
+
+def _step_one(
+    momentum: Any,
+    dampening: Any,
+    trust: Any,
+    flags: int,
+    adapt: Tensor,
+    lr: Any,
+    decay: Any,
+    param: Parameter,
+    grad: Tensor,
+    velocity: Parameter,
+) -> bool:
+    if is_empty(param):
+        return True
+    dtype = compute_dtype(param, grad, velocity)
+    momentum, dampening = scalar_as(momentum, dtype), scalar_as(dampening, dtype)
+    w = cast(param, dtype)
+    g = _scaled(trust, flags, adapt, lr, decay, w, grad)
+    v = cast(velocity, dtype) * momentum + g * (1 - dampening)
+    assign(velocity, v)
+    assign(param, w - scalar_as(lr, dtype) * (g + v * momentum if flags & NESTEROV else v))
+    return True
