@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_TOOLS = "setuptools>=77" cmake ninja pybind11
 NATIVE_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu*')
 
-.PHONY: build demo test test-slow test-versions test-ops bench lint format
+.PHONY: build demo test test-slow test-oldest test-versions test-suites bench lint format
 
 build: $(VENV)/.base
 	python setup.py --quiet build_ext --inplace
@@ -21,14 +21,18 @@ test: build $(VENV)/.test
 test-slow: build $(VENV)/.test $(VENV)/.models
 	python -m pytest -n 2 --dist loadgroup -m slow
 
-# The op suite at both ends of the supported range. Both Pythons must be on PATH.
-test-versions:
-	$(MAKE) test-ops VENV=.venv-oldest PYTHON=python3.9 MINDSPORE="mindspore==2.7.*"
-	$(MAKE) test-ops VENV=.venv-newest PYTHON=python3.12 MINDSPORE="mindspore==2.10.*"
+# The oldest MindSpore that is supported, on the fallback and the best CPU backend.
+test-oldest:
+	$(MAKE) test-suites VENV=.venv-oldest MINDSPORE="mindspore==2.7.*"
 
-test-ops: build
-	pip install --quiet hypothesis pytest pytest-xdist pyyaml
-	python -m pytest -n 2 tests/ops $(PYTEST_OPTIONS)
+# The same at both ends of the supported Pythons, which must be on PATH.
+test-versions:
+	$(MAKE) test-suites VENV=.venv-3.9 PYTHON=python3.9 MINDSPORE="mindspore==2.7.*"
+	$(MAKE) test-suites VENV=.venv-3.12 PYTHON=python3.12 MINDSPORE="mindspore==2.10.*"
+
+test-suites: build $(VENV)/.test
+	python -c "import mindspore; print('MindSpore', mindspore.__version__)"
+	python -m pytest -n 2 -m "not slow" --one-cpu-backend tests/ops tests/nn tests/fusion tests/train $(PYTEST_OPTIONS)
 
 bench: build $(VENV)/.test
 	python -m pytest bench

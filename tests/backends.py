@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import mindspore as ms
+import pytest
 from mindspore.nn.cell import _pynative_executor
 
 import mindspore_fused as msf
@@ -42,6 +43,9 @@ class Target:
 
         Read the results inside the block: MindSpore launches late.
         """
+        if self.is_native and (lacking := [k for k in kernels if not self.backend.has(k)]):
+            assert isinstance(self, Emulated), f"there is no {lacking[0]} kernel"
+            pytest.skip(f"{self.name} has no {lacking[0]} kernel")
         before = [self.backend.launches(name) for name in kernels]
         with self.selected():
             yield

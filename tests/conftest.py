@@ -30,6 +30,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not is_left_out(item)]
 
 
+@pytest.fixture(autouse=True)
+def no_silent_fallback(request, monkeypatch):
+    """In these suites a call raises rather than falls back, unless its test asks otherwise."""
+    if request.path.parent.name in ("ops", "nn", "fusion", "train"):
+        monkeypatch.setenv("MINDSPORE_FUSED_BACKEND", "native")
+
+
 def _fixture_over(targets):
     return pytest.fixture(scope="session", params=targets, ids=lambda target: target.name)
 

@@ -43,7 +43,7 @@ def test_check(target, capsys):
         assert not is_promised or rows[f"{workload.name}, compiled"] == "kernel"
     on_kernels = list(rows.values()).count("kernel")
     assert f"{len(rows)} of {len(rows)} match float64. {on_kernels} ran on" in report
-    assert rows["lars: 5 variants in float16"] == "kernel"
+    assert rows["lars: 6 variants in float16"] == "kernel"
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_check_sees_a_fault_of_compiled_calls_alone(
 
 @pytest.fixture
 def wrong_gelu(monkeypatch):
-    monkeypatch.setattr(_gelu, "dispatch", lambda op, fallback, x, *_: x * 1)
+    monkeypatch.setattr(_gelu, "dispatch", lambda *args: dispatch(*args) * 2)
 
 
 def test_check_fails_on_a_wrong_result(wrong_gelu, few_checks, capsys):

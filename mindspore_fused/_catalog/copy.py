@@ -24,7 +24,7 @@ COPY = Signature(
 # "" is the call's dtype.
 INTEGERS = ("int32", "int64", "bool", "int16", "uint8")
 TARGETS, SOURCES = ("float32", "", "", *INTEGERS), ("", "float32", "", *INTEGERS)
-MIXED_LIST = [(9001,), (5,), (3, 7), (), (8195,), (11,), (3,), (33,)]
+MIXED_LIST = [(9001,), (), (3, 7), (5,), (8195,), (11,), (3,), (33,)]
 
 _DUE = Sample(
     COPY, shapes=MIXED_LIST, dtypes={"targets": TARGETS, "sources": SOURCES}, condition=1.0

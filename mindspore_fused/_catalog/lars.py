@@ -150,15 +150,19 @@ _PLAIN = Sample(
     loss_scale=2.0,
     flags=0,
 )
-# The first tensor's ratio is below its rate, and the second's above.
+# The first tensor's ratio is below its rate and the second's above. The last weight is zero.
 _PER_TENSOR = _PLAIN.but(
-    shapes=[(70,), (33,), (5,)], lr=(2.0, 0.125, 1.0), weight_decay=(0.5, 0.75, 0.25)
+    shapes=[(70,), (33,), (5,), (4,)],
+    lr=(2.0, 0.125, 1.0),
+    weight_decay=(0.5, 0.75, 0.25),
+    edits={"params": lambda w: w * (w.size != 4)},
 )
 SAMPLES = list_samples(
     _PLAIN,
+    _PER_TENSOR,
     _PER_TENSOR.but(flags=NESTEROV, dampening=0.5, dtypes={"params": "float32"}),
     _PER_TENSOR.but(flags=USE_CLIP, epsilon=2.0, dtypes={"velocities": "float32"}),
-    _PER_TENSOR.but(flags=SKIP_ZERO_NORM, edits={"params": lambda w: w * (w.size != 33)}),
+    _PER_TENSOR.but(flags=SKIP_ZERO_NORM),
     _PER_TENSOR.but(flags=DECAY_IN_NORM),
 )
 

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
+from functools import cache
+from pathlib import Path
 from typing import Any, Callable
+
+Function = Callable[..., Any]
 
 _SOURCE = """\
 def wrap(function):
@@ -12,14 +17,23 @@ def wrap(function):
     return with_fixed_arity
 """
 
+# MindSpore compiles from source text, which it finds by file name, and logs errors if that file
+# does not exist. So each text is filed under another spelling of this file's path.
+_HERE = Path(__file__)
+_file_names = (f"{_HERE.parent}/{'./' * n}{_HERE.name}" for n in itertools.count(1))
 
-def with_fixed_arity(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """The same function, with `count` named parameters."""
+
+@cache
+def _wrapper(count: int) -> Callable[[Function], Function]:
     source = _SOURCE.format(", ".join(f"x{i}" for i in range(count)))
-    file_name = f"<{__name__} {count}>"
-    # MindSpore compiles from source text, which `inspect` finds here.
+    file_name = next(_file_names)
     linecache.cache[file_name] = (len(source), None, source.splitlines(True), file_name)
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, file_name, "exec"), namespace)
-    wrapped: Callable[..., Any] = namespace["wrap"](function)
-    return wrapped
+    wrap: Callable[[Function], Function] = namespace["wrap"]
+    return wrap
+
+
+def with_fixed_arity(function: Function, count: int) -> Function:
+    """The same function, with `count` named parameters."""
+    return _wrapper(count)(function)

@@ -11,8 +11,8 @@ from mindspore_fused._catalog import OPS, SAMPLES, SIGNATURES
 from mindspore_fused._catalog._signature import Each, Float, Float32, Signature, Updated
 from mindspore_fused._probes import calls, is_accepted
 from mindspore_fused.benchmark import workloads
-from tests.backends import BACKENDS, BEST_CPU
-from tests.processes import run
+from tests.backends import ASCEND, BACKENDS, BEST_CPU, CUDA
+from tests.processes import ROOT, run
 from tests.raw import InProcess, launch, recorded_calls
 
 
@@ -28,6 +28,14 @@ def test_no_entry_point_is_undeclared(target):
 
 def test_cpu_has_every_kernel(cpu_backend):
     assert exported(cpu_backend.backend) == set(SIGNATURES)
+
+
+def test_accelerators_keep_their_kernels():
+    """The suites skip a kernel that an accelerator lacks, so none may go missing unseen."""
+    lines = (ROOT / "tests/released/entry_points.txt").read_text().splitlines()
+    promised = {line.split()[0] for line in lines} | {"Copy", "GlobalNorm"}
+    assert exported(CUDA.backend) >= promised
+    assert exported(ASCEND.backend) >= {k for k in promised if "AttentionBiasGrad" not in k}
 
 
 def test_every_public_op_is_declared():

@@ -41,20 +41,29 @@ def test_recognised(mode, make, kernel):
         assert_all_close([got, got_dx, *got_dweights], exact([out, dx, *dweights]), arithmetic=2e-5)
 
 
-@pytest.mark.parametrize("make", [converted.Module3, converted.WithCast, converted.LayerNorm])
-def test_dtype_of_the_result_is_kept(make):
+@pytest.mark.parametrize(
+    ("make", "kernel"),
+    [
+        (converted.Module3, "LayerNorm"),
+        (converted.WithCast, "LayerNorm"),
+        (converted.LayerNorm, "Gelu"),
+    ],
+)
+def test_dtype_of_the_result_is_kept(make, kernel):
     cell, x = make(), X.astype(ms.float16)
     want = cell(x)
     assert msf.fuse(cell).fused
-    assert cell(x).dtype == want.dtype
-    assert_close(cell(x), exact(want), arithmetic=3e-3)
+    with BEST_CPU.running(kernel):
+        assert cell(x).dtype == want.dtype
+        assert_close(cell(x), exact(want), arithmetic=3e-3)
 
 
 def test_epsilon_is_kept():
     cell = converted.Module3()
     want = exact(cell(X * 1e-6))
     assert msf.fuse(cell).fused
-    assert_close(cell(x=X * 1e-6), want, arithmetic=2e-5)
+    with BEST_CPU.running("LayerNorm"):
+        assert_close(cell(x=X * 1e-6), want, arithmetic=2e-5)
 
 
 def test_parameters_shared_between_layers():
@@ -63,7 +72,8 @@ def test_parameters_shared_between_layers():
     names, want = list(model.parameters_dict()), exact(model(X))
     assert len(msf.fuse(model).fused) == 2
     assert list(model.parameters_dict()) == names
-    assert_close(model(X), want, arithmetic=2e-5)
+    with BEST_CPU.running("LayerNorm"):
+        assert_close(model(X), want, arithmetic=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import copy
 import functools
+import inspect
 import itertools
 
 import mindspore as ms
@@ -156,13 +157,19 @@ def test_hooks_stay(mode):
     handle = model.head[2].register_forward_hook(doubled)
     model.encoder.layers[0].norm2.register_forward_hook(doubled)
     want = exact(model(X))
-    msf.fuse(model)
-    assert_same([model(X)], [want])
+    assert {"head.2", "encoder.layers.0.norm2"} <= set(msf.fuse(model).fused)
+    with BEST_CPU.running(*KERNELS):
+        assert_same([model(X)], [want])
     handle.remove()
     assert not model.head[2]._forward_hook
 
 
-@pytest.mark.parametrize("options", [{}, {"use_reentrant": False, "early_stop": False}], ids=str)
+RECOMPUTE_OPTIONS = [{}]
+if "use_reentrant" in inspect.signature(nn.Cell.recompute).parameters:  # MindSpore 2.7 lacks it.
+    RECOMPUTE_OPTIONS.append({"use_reentrant": False, "early_stop": False})
+
+
+@pytest.mark.parametrize("options", RECOMPUTE_OPTIONS, ids=str)
 def test_recompute_stays(mode, options):
     model = Model()
     want = exact(ms.grad(model, None, model.trainable_params())(X))

@@ -88,6 +88,11 @@ def test_attention_matches_pytorch(route, flags, padding_kind, mask_kind, rng):
         assert_all_close(got, [t.detach().numpy() for t in want if t is not None])
 
 
+def attending(need_weights):
+    """Proves that the kernel ran. The weights come from pure ops."""
+    return BEST_CPU.running(*["AttentionSBHD"] * (not need_weights))
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_attention_returns_what_stock_returns(mode, need_weights):
     rng = np.random.default_rng(0)
@@ -96,7 +101,11 @@ def test_attention_returns_what_stock_returns(mode, need_weights):
     assert ms.load_param_into_net(ours, stock.parameters_dict()) == ([], [])
     q, k, padding = normal(rng, (4, 2, 12)), normal(rng, (4, 2, 12)), mask(rng, "float", (2, 4))
     for key in (q, k):  # The second call must not take the first one's shortcut.
-        got = ours(query=q, key=key, value=key, key_padding_mask=padding, need_weights=need_weights)
+        with attending(need_weights):
+            got = ours(
+                query=q, key=key, value=key, key_padding_mask=padding, need_weights=need_weights
+            )
+            exact(got)
         ms.set_context(mode=ms.PYNATIVE_MODE)
         assert_all_close(got, exact(stock(q, key, key, padding, need_weights)), arithmetic=2e-5)
         ms.set_context(mode=mode)
@@ -117,7 +126,8 @@ def test_stocks_mask_defects_are_left_out(need_weights):
     rng = np.random.default_rng(0)
     cell, x = msf.nn.MultiheadAttention(4, 1, has_bias=False), normal(rng, (2, 2, 4))
     padding = tensor([[True, True], [False, True]], ms.bool_)
-    out, *weights = exact(cell(x, x, x, padding, need_weights, tensor(np.zeros((2, 2)))))
+    with attending(need_weights):
+        out, *weights = exact(cell(x, x, x, padding, need_weights, tensor(np.zeros((2, 2)))))
     assert not out[:, 0].any()
     np.testing.assert_allclose(out[0, 1], out[1, 1], rtol=1e-5)  # Both see the first key alone.
     assert not weights or weights[0].tolist() == [[[0, 0]] * 2, [[1, 0]] * 2]
@@ -187,7 +197,8 @@ def test_layer_loads_stocks_checkpoint(tmp_path):
     ms.save_checkpoint(stock, path)
     assert ms.load_param_into_net(ours, ms.load_checkpoint(path)) == ([], [])
     x = normal(rng, (2, 5, 12))
-    assert_close(ours(x), exact(stock(x)), arithmetic=2e-5)
+    with BEST_CPU.running("AttentionBSHD", *LAYER_KERNELS[1:]):
+        assert_close(ours(x), exact(stock(x)), arithmetic=2e-5)
 
 
 @pytest.mark.parametrize("part", ["self_attn", "dense1", "norm1"])
@@ -196,14 +207,16 @@ def test_layer_calls_a_part_that_has_a_hook(mode, part):
         return (output[0] * 2,) if isinstance(output, tuple) else output * 2
 
     rng = np.random.default_rng(0)
-    x, results = normal(rng, (5, 2, 12)), []
+    x, layers = normal(rng, (5, 2, 12)), []
     for owner in (msf.nn, ms.nn):
         layer = randomized(
             owner.TransformerEncoderLayer(12, 3, 20, 0.0, "gelu"), np.random.default_rng(0)
         )
         getattr(layer, part).register_forward_hook(doubled)
-        results.append(layer(x))
-    assert_close(results[0], exact(results[1]), arithmetic=2e-5)
+        layers.append(layer)
+    ours, stock = layers
+    with BEST_CPU.running(*LAYER_KERNELS):
+        assert_close(ours(x), exact(stock(x)), arithmetic=2e-5)
 
 
 class Model(ms.nn.Cell):
@@ -232,4 +245,5 @@ def test_layer_with_dynamic_shapes(mode):
     layer.set_inputs(ms.Tensor(shape=(None, None, 12), dtype=ms.float32))
     for shape in ((5, 2, 12), (3, 4, 12)):
         x = normal(rng, shape)
-        assert_close(layer(x), module(to_torch(x)).detach().numpy(), arithmetic=1e-5)
+        with BEST_CPU.running(*LAYER_KERNELS):
+            assert_close(layer(x), module(to_torch(x)).detach().numpy(), arithmetic=1e-5)

@@ -190,7 +190,7 @@ def test_buffers_integers_and_ignored_names(route, mode, buffers, want):
     names = list(model.values())
     ema = EMA(model, 0.5, ignore_names=["dense.bias"], buffers=buffers, **CONSTANT)
     model.fill(8)
-    with route.running("EmaUpdate"):
+    with route.running("EmaUpdate", "Copy"):
         ema().asnumpy()
         model.fill(9)
         wanted = dict.fromkeys(names, 4) | dict.fromkeys(UNTRAINED, want)

@@ -88,13 +88,15 @@ def clipped_sum(x, limit):
 
 
 def gradient_of_clipped_sum(x, limit):
-    return ms.grad(clipped_sum, (0, 1))(x, limit)
+    return ms.value_and_grad(clipped_sum, (0, 1))(x, limit)
 
 
-def test_gradient_in_every_mode(binding, compiled):
+def test_gradient_in_every_mode(binding, compiled, capfd):
     with binding.running("ClipByGlobalNorm"):
-        got = compiled(fresh(gradient_of_clipped_sum))(tensor([3, 4]), tensor(1))
+        value, got = compiled(fresh(gradient_of_clipped_sum))(tensor([3, 4]), tensor(1))
+        assert_close(value, 1.4)
         assert_all_close(got, [[0.032, -0.024], 1.4], [1, 1])
+    assert "[ERROR]" not in capfd.readouterr().err
 
 
 def test_norm_beyond_float32(cpu_backend):

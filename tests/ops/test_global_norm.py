@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspore_fused import ops
+from mindspore_fused import ops, use_backend
 from mindspore_fused._catalog.global_norm import global_norm
 from tests.numeric import (
     FLOATS,
@@ -58,7 +58,8 @@ def test_divergence_is_not_hidden(backend, value):
 
 
 def test_float64_gives_float32():
-    norm = ops.global_norm([tensor([3e25, 4e25], ms.float64)])
+    with use_backend("auto"):
+        norm = ops.global_norm([tensor([3e25, 4e25], ms.float64)])
     assert norm.dtype == ms.float32
     assert_close(norm, 5e25)
 

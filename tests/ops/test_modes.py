@@ -301,5 +301,6 @@ def test_float64_takes_the_fallback(compiled):
     rng = np.random.default_rng(0)
     shapes = [(2, 5, 2, 64), 64, 64, (5, 5), (2, 5, 2, 64)]
     args = [normal(rng, shape, ms.float64) for shape in shapes]
-    got = compiled(fresh(block_and_gradients))(*args)
+    with msf.use_backend("auto"):
+        got = compiled(fresh(block_and_gradients))(*args)
     assert_all_close(got, block_reference(*exact(args)), arithmetic=1e-12)
