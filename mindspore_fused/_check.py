@@ -70,10 +70,12 @@ def _rows() -> Iterator[Row]:
 
 def run() -> bool:
     """Prints a line for each check, and returns whether all is well."""
-    rows = []
+    if cause := why_no_kernels():
+        print(f"Checking the fallback, and no kernel's variants, since {cause}")
+    rows, width = [], max(len(f"{workload.name}, compiled") for workload in workloads.CHECKS)
     for row in _rows():
         rows.append(row)
-        print(f"{row.name:84}{row.route:9}{row.fault or 'ok'}", flush=True)
+        print(f"{row.name:{width}}  {row.route:9}{row.fault or 'ok'}", flush=True)
     passed = sum(row.fault is None for row in rows)
     on_kernels = sum(row.route == "kernel" for row in rows)
     print(f"{passed} of {len(rows)} match float64.", end=" ")
@@ -81,7 +83,7 @@ def run() -> bool:
     problems = machine.first_use_faults()
     if not on_kernels and policy() != "fallback":
         problems.append(
-            f"No kernel ran: {why_no_kernels() or 'the backend refused every call'}. "
+            f"No kernel ran: {cause or 'the backend refused every call'}. "
             "To check the fallback alone, set MINDSPORE_FUSED_BACKEND=fallback"
         )
     for problem in problems:

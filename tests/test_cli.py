@@ -56,7 +56,9 @@ def few_checks(monkeypatch):
 def test_check_fails_without_kernels(few_checks, monkeypatch, capsys):
     monkeypatch.setattr(devices, "loaded", {"CPU": Unavailable("the library is missing")})
     assert cli.main(["check"]) == 1
-    assert "No kernel ran: the library is missing" in capsys.readouterr().out
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first.endswith("since the library is missing")
+    assert last.startswith("No kernel ran: the library is missing")
 
 
 def test_check_of_the_fallback_alone(monkeypatch, capsys):

@@ -31,7 +31,7 @@ class Cases:
     standard: Sequence[Case]
     quick: Sequence[Case]
     on_gpu: Sequence[Case]
-    checks: Sequence[Case]  # Small and ragged, with every option.
+    checks: Sequence[Case]  # Small and ragged. Together they set every argument that has a default.
 
 
 def list_shapes(size: Size) -> list[Shape]:

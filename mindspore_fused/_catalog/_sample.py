@@ -141,12 +141,21 @@ SMALL_MATRIX: dict[str, Any] = {"rows": (5,), "cols": 776}
 _EDGES = [(0, 8), (1, 1), (3, 7), (9, 320), (2, 8192), (2, 8193), (2, 16392), (300, 24)]
 
 
-def row_samples(*variants: Sample) -> Samples:
+def _with_float32_parameters(sample: Sample) -> list[Sample]:
+    """A weight or a bias may be float32 beside a 16-bit input. Empty if the sample has none."""
+    _, *others = sample.kernels[0].inputs.items()
+    names = [name for name, argument in others if argument.dtype == ANY_FLOAT and not argument.like]
+    dtypes = {name: "float32" for name in names if sample.given.get(name, ...) is not None}
+    return [sample.but(dtypes=dtypes)] if dtypes else []
+
+
+def row_samples(*given: Sample) -> Samples:
     """For an op whose input is "*rows cols". The first variant is also the huge one."""
+    variants = [*given, *[mixed for v in given for mixed in _with_float32_parameters(v)][:1]]
 
     def of_shapes(*shapes: Shape) -> list[Sample]:
         return [v.but(rows=(rows,), cols=cols) for v in variants for rows, cols in shapes]
 
     # The last row falls to the last block of a GPU kernel, which is all that an emulator runs.
-    huge = variants[0].but(rows=(2**22 + 2048,), cols=1024, dtypes={})
+    huge = variants[0].but(rows=(2**22 + 2048,), cols=1024)
     return Samples(variants, of_shapes(*_EDGES), of_shapes((4100, 264)), [huge])

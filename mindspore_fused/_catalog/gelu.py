@@ -82,9 +82,7 @@ BIAS_GELU_GRAD = Signature(
 
 _PLAIN = Sample(GELU, GELU_GRAD, **SMALL_MATRIX, bias=None, use_tanh=0)
 _BIASED = Sample(GELU, BIAS_GELU_GRAD, **SMALL_MATRIX, use_tanh=0)
-SAMPLES = row_samples(
-    _PLAIN, _PLAIN.but(use_tanh=1), _BIASED, _BIASED.but(use_tanh=1, dtypes={"bias": "float32"})
-)
+SAMPLES = row_samples(_PLAIN, _PLAIN.but(use_tanh=1), _BIASED, _BIASED.but(use_tanh=1))
 
 
 def _sample(kind: Sample, shape: Shape, approximate: str = "none") -> Sample:

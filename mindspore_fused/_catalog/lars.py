@@ -176,10 +176,10 @@ _STEP: dict[str, Any] = {
 }
 
 
-def _sample(shape: Size, **options: bool) -> Sample:
-    flags = sum(FLAGS[name] for name, is_set in options.items() if is_set)
-    shapes = list_shapes(shape)
-    return _PLAIN.but(LARS_UPDATE, shapes=shapes, adapt=(1,), loss_scale=1.0, flags=flags, **_STEP)
+def _sample(shape: Size, adapt: bool = True, **options: Any) -> Sample:
+    flags = sum(bit for name, bit in FLAGS.items() if options.pop(name, False))
+    settings = {"loss_scale": 1.0, **_STEP, **options, "adapt": (adapt,), "flags": flags}
+    return _PLAIN.but(LARS_UPDATE, shapes=list_shapes(shape), **settings)
 
 
 def _lars_update(params: Any, grads: Any, velocities: Any, **options: Any) -> tuple[Any, ...]:
@@ -219,7 +219,11 @@ OPS = [
         _sample,
         _lars_update,
         passes_over_memory(5),
-        list_cases(dict.fromkeys(FLAGS, True)),
+        list_cases(
+            {"nesterov": True, "use_clip": True, "skip_zero_norm": True},
+            {"decay_in_norm": True, "epsilon": 8.0, "loss_scale": 2.0},
+            {"adapt": False},
+        ),
         lambda shape: _STEP,
         _momentum_alone,
         _pytorch,

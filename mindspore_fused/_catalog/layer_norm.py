@@ -45,8 +45,10 @@ def layer_norm(
     return z * gain + (0 if bias is None else bias), backward
 
 
-def _residual_layer_norm(x: Array, residual: Array, *affine: Array) -> tuple[Array, Backward]:
-    y, of_sum = layer_norm(x + residual, *affine)
+def _residual_layer_norm(
+    x: Array, residual: Array, *affine: Array, **options: Any
+) -> tuple[Array, Backward]:
+    y, of_sum = layer_norm(x + residual, *affine, **options)
 
     def backward(dy: Array) -> tuple[Array, ...]:
         dx, *dparameters = of_sum(dy)
@@ -97,10 +99,8 @@ LAYER_NORM_GRAD = Signature(
 )
 
 _AFFINE = Sample(LAYER_NORM, RESIDUAL_LAYER_NORM, LAYER_NORM_GRAD, **SMALL_MATRIX, eps=1e-5)
-SAMPLES = row_samples(
-    _AFFINE.but(dtypes={"weight": "float32"}),
-    _AFFINE.but(weight=None, bias=None, dsum=None, eps=0.5),
-)
+_BARE: dict[str, Any] = {"weight": None, "bias": None, "eps": 0.5}
+SAMPLES = row_samples(_AFFINE, _AFFINE.but(**_BARE, dsum=None))
 
 
 def _sample(forward: Signature, shape: Shape, **options: Any) -> Sample:
@@ -136,7 +136,7 @@ OPS = [
         partial(_sample, LAYER_NORM),
         layer_norm,
         passes_over_memory(2, backward=3),
-        row_cases([(3584, 768), (512, 8192)], {"weight": None, "bias": None, "eps": 0.5}),
+        row_cases([(3584, 768), (512, 8192)], _BARE),
         lambda shape: {"normalized_shape": shape[-1:]},
         _stock,
         _pytorch,
@@ -146,7 +146,7 @@ OPS = [
         partial(_sample, RESIDUAL_LAYER_NORM),
         _residual_layer_norm,
         passes_over_memory(4, backward=3),
-        row_cases([(3584, 768)]),
+        row_cases([(3584, 768)], _BARE),
         stock=partial(_after_a_sum, _stock),
         pytorch=partial(_after_a_sum, _pytorch),
     ),

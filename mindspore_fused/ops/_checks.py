@@ -10,7 +10,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from mindspore_fused._runtime import RunTimeValue, TensorSpec, shape_check
+from mindspore_fused._runtime import RunTimeValue, TensorSpec, is_eager, shape_check
 
 FLOATS = (ms.float32, ms.float16, ms.bfloat16, ms.float64)
 INTEGERS = (
@@ -94,7 +94,10 @@ def positive_scalar(name: str, value: Any) -> float | None:
 
 def require_list(name: str, tensors: Any) -> None:
     if not isinstance(tensors, (tuple, list)):
-        raise TypeError(f"{name} must be a tuple or list of Tensors, not {_kind(tensors)}")
+        kind = _kind(tensors)
+        if tensors is None and not is_eager():  # The compiler describes both alike.
+            kind = "None or one whose length is dynamic"
+        raise TypeError(f"{name} must be a tuple or list of Tensors, not {kind}")
     if len(tensors) > MAX_TENSORS:
         raise ValueError(
             f"{name} has {len(tensors)} tensors, and a call takes {MAX_TENSORS}: split it"

@@ -22,7 +22,7 @@ from mindspore_fused._runtime import (
     without_amp,
 )
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._global_norm import each_scaled, total_dot
+from mindspore_fused.ops._global_norm import total_dot
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as, setting
 
 
@@ -48,19 +48,23 @@ def _norm_or_limit(x: Sequence[Tensor], limit: Tensor) -> Tensor:
     return ops.select(is_within, limit, ops.sqrt(ops.select(is_within, floor, squares)))
 
 
+_for_each = ops.HyperMap()
+
+
+def _scaled(factor: Tensor, x: Tensor) -> Tensor:
+    return x if is_empty(x) else cast(cast(x, factor.dtype) * factor, x.dtype)
+
+
 def _fallback(_: Tensor, *args: Any) -> tuple[Tensor, ...]:
     x, clip_norm = args[:-1], args[-1]
     limit = scalar_as(clip_norm, compute_dtype(*x))
-    return each_scaled(x, limit / _norm_or_limit(x, limit))
+    return tuple(_for_each(partial(_scaled, limit / _norm_or_limit(x, limit)), x))
 
 
 def _input_gradient(factor: Tensor, pull: Tensor, x: Tensor, dy: Tensor) -> Tensor:
     if is_empty(x):
         return x
     return cast((cast(dy, ms.float32) - cast(x, ms.float32) * pull) * factor, x.dtype)
-
-
-_for_each = ops.HyperMap()
 
 
 def _bprop(*args: Any) -> Any:

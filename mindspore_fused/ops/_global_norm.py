@@ -50,14 +50,6 @@ def total_dot(a: Sequence[Tensor], b: Sequence[Tensor], dtype: Any) -> Tensor:
     return ops.stack(_for_each(partial(_dot, dtype), a, b)).sum()
 
 
-def _scaled(factor: Tensor, x: Tensor) -> Tensor:
-    return x if is_empty(x) else cast(cast(x, factor.dtype) * factor, x.dtype)
-
-
-def each_scaled(x: Sequence[Tensor], factor: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_for_each(partial(_scaled, factor), x))
-
-
 def _widened(dtype: Any, x: Tensor) -> Tensor:
     return x if is_empty(x) else cast(x, dtype)
 
@@ -73,12 +65,17 @@ def _fallback(_: Tensor, *x: Tensor) -> tuple[Tensor]:
     return (cast(ops.select(is_zero, scalar_as(0.0, dtype), root), ms.float32),)
 
 
+def _input_gradient(norm: Tensor, dnorm: Tensor, x: Tensor) -> Tensor:
+    # x / norm is at most 1, while dnorm / norm can overflow.
+    return x if is_empty(x) else cast(cast(x, ms.float32) / norm * dnorm, x.dtype)
+
+
 def _bprop(*args: Any) -> Any:
-    """dx = x * dnorm / norm, in pure ops."""
+    """dx = x / norm * dnorm, in pure ops."""
     count, x, outputs, gradients = args[0], args[1:-2], args[-2], args[-1]
     norm, dnorm = outputs[0], gradients[0]
     divisor = ops.select(norm == 0, scalar_as(1.0, ms.float32), norm)
-    return (no_gradient(count), *each_scaled(x, dnorm / divisor))
+    return (no_gradient(count), *_for_each(partial(_input_gradient, divisor, dnorm), x))
 
 
 _KERNEL = Kernel(GLOBAL_NORM, lambda bind: _bprop)

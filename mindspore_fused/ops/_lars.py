@@ -29,10 +29,7 @@ from mindspore_fused._runtime import (
 )
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._lars_fallback import fallback_scale, fallback_update
-from mindspore_fused.ops._precision import (
-    scalar_as,
-    setting,
-)
+from mindspore_fused.ops._precision import scalar_as, setting
 
 _UPDATE, _SCALE = Kernel(LARS_UPDATE), Kernel(LARS_SCALE)
 

@@ -1,11 +1,16 @@
 """The variants are all that Arm and the check on first use run, so they must miss nothing."""
 
+import inspect
+import itertools
+
 import numpy as np
 import pytest
 
-from mindspore_fused._catalog import SAMPLES, SIGNATURES
+import mindspore_fused as msf
+from mindspore_fused._catalog import OPS, SAMPLES, SIGNATURES
 from mindspore_fused._catalog._sample import FLOATS
 from mindspore_fused._probes import Mismatch, is_accepted, probe
+from mindspore_fused.benchmark import workloads
 from tests.backends import BEST_CPU
 from tests.raw import InProcess, recorded_calls
 
@@ -68,16 +73,16 @@ SETTINGS = {
 
 @pytest.mark.parametrize(("name", "setting"), SETTINGS)
 def test_each_setting_changes_a_result(name, setting):
-    assert not is_caught(Misreading(setting, lambda value: value), name)
+    assert not is_caught(Misreading(setting, lambda v: v), name), "a kernel is wrong to begin with"
     variants = SETTINGS[name, setting].variants
-    for meant in variants:
-        for other in set(variants) - {meant}:
-            assert is_caught(
-                Misreading(setting, lambda v, m=meant, o=other: o if v == m else v), name
-            )
-    if not variants:
-        assert is_caught(Misreading(setting, lambda value: value * 0), name)
-        assert is_caught(Misreading(setting, lambda value: value * 0 + 1), name)
+    changes = {"0": lambda v: v * 0, "1": lambda v: v * 0 + 1}
+    if variants:
+        changes = {
+            f"{other} for {meant}": lambda v, meant=meant, other=other: other if v == meant else v
+            for meant, other in itertools.permutations(variants, 2)
+        }
+    for read, change in changes.items():
+        assert is_caught(Misreading(setting, change), name), f"no variant sees {setting} = {read}"
 
 
 @pytest.mark.parametrize("name", ["ema", "copy"])
@@ -86,3 +91,16 @@ def test_plain_and_integer_copies_are_reached(name):
     made = [args for _, kernel, args in recorded_calls() if kernel is first]
     assert {args[-2] for args in made} >= {0.0, 1.0}
     assert {a.itemsize for a in made[0] if np.ndim(a) and a.dtype.kind != "f"} == {1, 2, 4, 8}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_checks_set_every_argument_of_the_function(op):
+    """The variants reach the kernels. Only these reach the function, its bprop and its fallback."""
+    checks = [workload for workload in workloads.CHECKS if workload.op == op]
+    forward, usual = checks[0].forward, checks[0].shapes()
+    for name, parameter in inspect.signature(getattr(msf.ops, op)).parameters.items():
+        given = [{**OPS[op].settings(w.shape), **w.options}.get(name, ...) for w in checks]
+        if name in usual and parameter.default is None:
+            assert None in given, f"no case in cases.checks leaves out {name}"
+        elif name not in forward.inputs or forward.inputs[name].role != "tensor":
+            assert set(given) - {..., parameter.default}, f"no case in cases.checks sets {name}"

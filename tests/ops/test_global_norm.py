@@ -109,3 +109,18 @@ def test_dynamic_shapes(binding, mode):
 def test_empty_list():
     with pytest.raises(ValueError, match="x must hold at least one"):
         ops.global_norm([])
+
+
+def test_gradient_of_a_tiny_norm(cpu_backend):
+    with cpu_backend.running("GlobalNorm"):
+        (got,) = gradients(lambda x: ops.global_norm([x]), [tensor([3e-30, 4e-30])], tensor(1e10))
+        assert_close(got, [6e9, 8e9])
+
+
+def test_list_of_dynamic_length():
+    @ms.jit
+    def norm(x):
+        return ops.global_norm(x)
+
+    with pytest.raises(TypeError, match="length is dynamic"):
+        norm(ms.mutable((tensor([3]), tensor([4])), True))
