@@ -48,30 +48,51 @@ MSF_INLINE void for_each_operand(std::integer_sequence<int, kOperand...>, Body b
   (body(std::integral_constant<int, kOperand>{}), ...);
 }
 
-// For each vector of an entry: loads what the rule reads, applies it, and then calls
-// keep(operand, its values, element index, count) for each operand.
-template <class Rule, int N, class Keep>
-MSF_INLINE void sweep(const Rule rule, const Entry<N> entry, Keep keep) {
-  static_assert(Rule::kCount <= N);
+// kCommon is the dtype of every operand, or None if they differ.
+template <bool kPrefetches, DType kCommon, class Rule, int N, class Keep>
+MSF_INLINE void sweep_as(const Rule rule, const Entry<N> entry, Keep keep) {
   constexpr auto operands = std::make_integer_sequence<int, Rule::kCount>();
-  if (!rule.acts()) return;
+  const auto span = [&](int operand) {
+    const Span own = entry.spans[operand];
+    return Span{own.data, kCommon == DType::None ? own.dtype : kCommon};
+  };
   for_each_vector(entry.numel, [&](int64_t i, auto count) {
     Vec values[Rule::kCount] = {};
     for_each_operand(operands, [&](auto operand) {
       if (!Rule::allows(kRead, operand)) return;
-      prefetch((entry.spans[operand] + i).data);
-      values[operand] = load(entry.spans[operand], i, count);
+      if (kPrefetches) prefetch((span(operand) + i).data);
+      values[operand] = load(span(operand), i, count);
     });
     call(rule, values);
-    for_each_operand(operands, [&](auto operand) { keep(operand, values[operand], i, count); });
+    for_each_operand(
+        operands, [&](auto operand) { keep(operand, values[operand], span(operand), i, count); });
   });
+}
+
+// For each vector of an entry: loads what the rule reads, applies it, and then calls
+// keep(operand, its values, its span, element index, count) for each operand. Where the dtypes
+// agree, the loop has no branch on them, which counts once the tensors are in the caches.
+template <bool kPrefetches, class Rule, int N, class Keep>
+MSF_INLINE void sweep(const Rule rule, const Entry<N> entry, Keep keep) {
+  static_assert(Rule::kCount <= N);
+  if (!rule.acts()) return;
+  const auto all_are = [&](DType dtype) {
+    const auto is_one = [&](Span span) { return span.dtype == dtype; };
+    return std::all_of(entry.spans, entry.spans + Rule::kCount, is_one);
+  };
+  if (all_are(DType::F32)) return sweep_as<kPrefetches, DType::F32>(rule, entry, keep);
+  if (all_are(DType::F16)) return sweep_as<kPrefetches, DType::F16>(rule, entry, keep);
+  if (all_are(DType::BF16)) return sweep_as<kPrefetches, DType::BF16>(rule, entry, keep);
+  sweep_as<kPrefetches, DType::None>(rule, entry, keep);
 }
 
 template <class Rule, int N>
 __attribute__((flatten)) void update_entry(const Rule rule, const Entry<N> entry) {
-  sweep(rule, entry, [&](auto operand, Vec values, int64_t i, auto count) {
-    if (Rule::allows(kWritten, operand)) store(entry.spans[operand], i, values, count);
-  });
+  // On two tensors a rule is too short to gain from prefetching.
+  sweep<(Rule::kCount > 2)>(rule, entry,
+                            [](auto operand, Vec values, Span span, int64_t i, auto count) {
+                              if (Rule::allows(kWritten, operand)) store(span, i, values, count);
+                            });
 }
 
 // One sum for each operand.
@@ -82,7 +103,8 @@ template <class Rule, int N>
 __attribute__((flatten)) Squares<Rule> sum_squares_of_entry(const Rule rule, const Entry<N> entry) {
   SumOfSquares sums[Rule::kCount];
   // Past `count` a load gives zeros, and a rule that is summed must keep them so.
-  sweep(rule, entry, [&](auto operand, Vec values, int64_t, auto) { sums[operand].add(values); });
+  sweep</*kPrefetches=*/true>(
+      rule, entry, [&](auto operand, Vec values, auto...) { sums[operand].add(values); });
   Squares<Rule> totals;
   for_each_operand(std::make_integer_sequence<int, Rule::kCount>(),
                    [&](auto operand) { totals[operand] = sums[operand].total(); });
@@ -97,6 +119,7 @@ template <int N>
 class Chunks {
  public:
   Chunks(const Entries<N>& entries, int64_t first, int64_t end) : first_(first), end_(end) {
+    chunks_.reserve(end - first);
     int64_t in_task = kChunkSize;
     for (int64_t tensor = first; tensor < end; ++tensor) {
       for (int64_t begin = 0; begin < entries[tensor].numel; begin += kChunkSize) {
