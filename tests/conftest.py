@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import mindspore as ms
 import pytest
@@ -28,6 +30,13 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--one-cpu-backend"):
         config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
         items[:] = [item for item in items if not is_left_out(item)]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """MindSpore collects garbage at every compilation. This spares it what is already there."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

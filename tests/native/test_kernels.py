@@ -29,14 +29,14 @@ TWINS = {"cuda_emulated": CUDA, "ascend_emulated": ASCEND}
 CASES = [sample for op in SAMPLES.values() for sample in (*op.variants, *op.edges)]
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("library", "variant"), BUILDS)
-def test_edges(library, variant):
+def test_edges(library, variant, dtype):
     threads = ["3"] * (library in CPUS)
     qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"] * (variant == "aarch64")
     command = [*qemu, built("driver", variant), built(f"msf_{library}", variant), *threads]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        for dtype in FLOATS:
-            for sample in CASES:
-                if is_accepted(TWINS.get(library, BEST_CPU).backend.entry_points, sample, dtype):
-                    probe(Driver(process), sample, dtype)
+        for sample in CASES:
+            if is_accepted(TWINS.get(library, BEST_CPU).backend.entry_points, sample, dtype):
+                probe(Driver(process), sample, dtype)
     assert process.returncode == 0
