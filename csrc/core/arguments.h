@@ -1,7 +1,6 @@
 // A call's inputs and then its outputs, which a problem reads by name and in order.
 #pragma once
 
-#include <functional>
 #include <utility>
 
 #include "core/tensor.h"
@@ -44,18 +43,5 @@ class Arguments {
   std::vector<Tensor> tensors_;
   int64_t read_ = 0;
 };
-
-// Two threads must never update one buffer.
-inline void require_distinct(std::initializer_list<List> targets, const char* names) {
-  std::vector<const void*> addresses;
-  for (const List& list : targets) {
-    for (int64_t i = 0; i < list.length; ++i) {
-      if (list[i].numel() > 0) addresses.push_back(list[i].span.data);
-    }
-  }
-  std::sort(addresses.begin(), addresses.end(), std::less<>());
-  require(std::adjacent_find(addresses.begin(), addresses.end()) == addresses.end(), names,
-          "must not hold one tensor twice, nor two that share memory");
-}
 
 }  // namespace msf

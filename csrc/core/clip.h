@@ -31,8 +31,33 @@ struct ClipByGlobalNorm {
   }
 };
 
+// The second half alone, for a part of a list whose norm is known.
+struct ClipByNorm {
+  Entries<2> x_and_y;
+  const float *norm, *clip_norm;
+
+  ClipByNorm(const ClipByGlobalNorm& whole, const float* norm)
+      : x_and_y(whole.x_and_y), norm(norm), clip_norm(whole.clip_norm) {}
+
+  explicit ClipByNorm(Arguments& args) {
+    const int64_t length = length_given_by(args.next("count"));
+    const List inputs = args.next_list("x", length);
+    norm = args.next("norm").number();
+    clip_norm = args.next("clip_norm").number();
+    x_and_y = float_entries(inputs, args.next_list("y", length));
+    args.next("workspace");  // With it, a list of one tensor gives a tuple too.
+  }
+
+  static Shapes output_shapes(InputShapes in) {
+    Shapes shapes = in.next_counted_list();
+    shapes.push_back(workspace_shape(0));
+    return shapes;
+  }
+};
+
 namespace backend {
 void run(const ClipByGlobalNorm& problem, void* stream);
-}
+void run(const ClipByNorm& problem, void* stream);
+}  // namespace backend
 
 }  // namespace msf

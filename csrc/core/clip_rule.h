@@ -13,7 +13,7 @@ struct ClipRule : Operands<kRead, kWritten> {
   MSF_RULE ClipRule(int64_t, const Norm& given_norm, const Number& clip_norm) {
     const auto norm = value_of(given_norm);
     const float limit = value_of(clip_norm);
-    factor = norm <= limit ? 1.0f : static_cast<float>(limit / norm);
+    factor = !is_limit(limit) ? kNaN : norm <= limit ? 1.0f : static_cast<float>(limit / norm);
   }
 
   template <class V>

@@ -1,6 +1,7 @@
 // Copies many tensors in place, under a condition that is on the device.
 #pragma once
 
+#include "core/aliasing.h"
 #include "core/copy_rule.h"
 #include "core/multi_tensor.h"
 
@@ -21,7 +22,7 @@ struct Pairs {
         floats.push_back({{target.floats(), source.shaped_like(target).floats()}, target.numel()});
       }
     }
-    if (targets.length > 0) require_distinct({targets}, targets[0].name);
+    require_no_aliasing({targets}, sources);
   }
 };
 

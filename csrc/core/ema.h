@@ -12,7 +12,8 @@ namespace msf {
 struct EmaRule : Operands<kUpdated, kRead> {
   float rate;
 
-  MSF_INLINE EmaRule(int64_t, const float* given_rate) : rate(*given_rate) {}
+  MSF_INLINE EmaRule(int64_t, const float* given_rate)
+      : rate(is_share(*given_rate) ? *given_rate : kNaN) {}
 
   MSF_INLINE bool acts() const { return rate != 0; }
 

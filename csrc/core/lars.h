@@ -2,6 +2,7 @@
 // another optimizer to step with.
 #pragma once
 
+#include "core/aliasing.h"
 #include "core/lars_rule.h"
 #include "core/multi_tensor.h"
 
@@ -42,7 +43,7 @@ struct LarsUpdate : LarsProblem {
     settings = read_lars_settings(adapt, args);
     scratch = args.next("workspace");
     entries = float_entries(params, grads, velocities);
-    require_distinct({params, velocities}, "params and velocities");
+    require_no_aliasing({params, velocities}, grads);
   }
 
   static Shape output_shapes(InputShapes in) {

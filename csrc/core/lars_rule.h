@@ -27,7 +27,13 @@ struct Lars {
         coefficient(value_of(s.coefficient)),
         epsilon(value_of(s.epsilon)),
         unscale(1 / value_of(s.loss_scale)),
-        flags(value_of(s.flags)) {}
+        flags(value_of(s.flags)) {
+    const bool is_in_range = is_amount(lr) && is_amount(value_of(s.weight_decay, tensor)) &&
+                             is_amount(momentum) && is_amount(value_of(s.dampening)) &&
+                             is_amount(coefficient) && is_amount(epsilon) &&
+                             is_divisor(value_of(s.loss_scale));
+    if (!is_in_range) unscale = kNaN;
+  }
 
   // From the norms of what LarsNorms leaves. Real is double where the device has it.
   template <class Real>

@@ -64,6 +64,14 @@ MSF_RULE float value_of(const PerTensor& setting, int64_t tensor) {
   return setting.values[tensor * setting.stride];
 }
 
+// The ranges of settings. A CPU kernel refuses a value outside. On a device only the rule can read
+// it, and gives NaN.
+constexpr float kNaN = __builtin_nanf(""), kSmallest = 0x1p-126f, kLargest = 0x1.fffffep127f;
+MSF_RULE bool is_share(float value) { return value >= 0 && value <= 1; }
+MSF_RULE bool is_amount(float value) { return value >= 0 && value <= kLargest; }
+MSF_RULE bool is_limit(float value) { return value >= kSmallest; }  // It may be infinite.
+MSF_RULE bool is_divisor(float value) { return is_limit(value) && is_amount(value); }
+
 // Leaves one tensor as it is, for the harness to sum its squares.
 struct Unchanged : Operands<kRead> {
   MSF_RULE explicit Unchanged(int64_t) {}

@@ -33,13 +33,24 @@ CLIP = Signature(
     lambda count, x, clip_norm: {"y": clip_by_global_norm(x, clip_norm)},
 )
 
+CLIP_BY_NORM = Signature(
+    "ClipByNorm",
+    {"count": Count, "x": Each(Float()), "norm": Scalar, "clip_norm": Scalar},
+    CLIP.outputs,
+    lambda count, x, norm, clip_norm: {"y": [t * clip_norm / max(norm, clip_norm) for t in x]},
+)
+
 
 def _half_the_norm(sample: Sample) -> float:
     return math.sqrt(sum(map(math.prod, sample.given["shapes"]))) / 2
 
 
 _CLIPPED = Sample(CLIP, shapes=SMALL_LIST, clip_norm=_half_the_norm)
-SAMPLES = list_samples(_CLIPPED, _CLIPPED.but(clip_norm=1000.0, dtypes={"x": ("float32", "")}))
+SAMPLES = list_samples(
+    _CLIPPED,
+    _CLIPPED.but(clip_norm=1000.0, dtypes={"x": ("float32", "")}),
+    _CLIPPED.but(CLIP_BY_NORM, norm=5.0, clip_norm=2.0),
+)
 
 
 def _sample(shape: Size, clip_norm: float = 1.0) -> Sample:

@@ -1,7 +1,7 @@
 """Finds the native libraries, wraps them as ops, and chooses between kernel and fallback."""
 
 from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
-from mindspore_fused._runtime.autograd import is_constant, no_gradient
+from mindspore_fused._runtime.autograd import is_constant, is_tracing, no_gradient
 from mindspore_fused._runtime.cells import can_bypass, forget_graphs, is_persistent, set_class
 from mindspore_fused._runtime.choice import (
     Choice,
@@ -20,25 +20,31 @@ from mindspore_fused._runtime.staging import (
     shape_check,
     staged,
 )
+from mindspore_fused._runtime.targets import OWN_MEMORY, Extents, addresses, extent, why_unwritable
 
 __all__ = [
+    "OWN_MEMORY",
     "Bind",
     "Choice",
+    "Extents",
     "Kernel",
     "Op",
     "RunTimeValue",
     "TensorSpec",
     "Vendor",
+    "addresses",
     "can_bypass",
     "choose",
     "count_of",
     "dispatch",
     "explain",
+    "extent",
     "forget_graphs",
     "is_constant",
     "is_eager",
     "is_on_cpu",
     "is_persistent",
+    "is_tracing",
     "leaf_for_rewriting",
     "no_gradient",
     "set_class",
@@ -46,5 +52,6 @@ __all__ = [
     "staged",
     "use_backend",
     "why_no_kernels",
+    "why_unwritable",
     "without_amp",
 ]

@@ -13,6 +13,8 @@ from mindspore_fused._runtime.private_apis import (
 )
 from mindspore_fused._runtime.staging import Function, is_eager
 
+_DEEPEST_CELL = 32
+
 
 def leaf_for_rewriting(code: Function) -> Function:
     """Keeps amp O1, which rewrites the source of what it meets, out of a Cell class or function."""
@@ -25,6 +27,8 @@ def without_amp(function: Callable[..., Any], *args: Any) -> Any:
 
     Inside an eager Cell under `to_float`, MindSpore casts the inputs of every op, which would undo
     each cast to float32. A graph casts only what the Cell itself reads.
+
+    Check arguments before: an exception in `function` turns amp off for the rest of that Cell.
     """
     return _call_without_amp(function, args) if is_eager() else function(*args)
 
@@ -33,6 +37,12 @@ def _call_without_amp(function: Callable[..., Any], args: tuple[Any, ...]) -> An
     with eager_lock.lock:
         pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, True)
         try:
-            return function(*args)
-        finally:
-            pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, False)
+            result = function(*args)
+        except BaseException:
+            # Most of MindSpore's errors empty this stack, nothing says which, and a pop from an
+            # empty one corrupts the process. So leave spare entries, for the Cells around us too.
+            for _ in range(_DEEPEST_CELL):
+                pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, True)
+            raise
+        pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, False)
+        return result

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from mindspore_fused._catalog._sample import Spec
 from mindspore_fused._catalog._signature import Signature
 from mindspore_fused._entry_points import EntryPoints
+from mindspore_fused._runtime.amp import without_amp
 from mindspore_fused._runtime.dtypes import NAMES
 from mindspore_fused._runtime.first_use import FirstUse
 from mindspore_fused._runtime.kernel import Kernel, Op
 from mindspore_fused._runtime.libraries import open_kernels
 from mindspore_fused._runtime.probe_device import ProbeDevice
+from mindspore_fused._runtime.targets import require_writable
 
 
 class Backend(ABC):
@@ -47,7 +49,12 @@ class Backend(ABC):
 
     def bind_eager(self, kernel: Kernel) -> Op:
         """The same for a call outside any graph."""
-        return self.bind(kernel)
+        return partial(self._call_through_mindspore, kernel)
+
+    def _call_through_mindspore(self, kernel: Kernel, *inputs: Any) -> Any:
+        if kernel.writes:
+            require_writable(kernel, [inputs[place] for place in kernel.list_slots])
+        return without_amp(self.bind(kernel), *inputs)
 
     def launches(self, kernel_name: str) -> int:
         """How often a kernel has run in this process, apart from probes."""

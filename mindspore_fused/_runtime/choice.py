@@ -17,6 +17,7 @@ from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.kernel import Kernel, Op, Vendor
 from mindspore_fused._runtime.libraries import Unavailable
 from mindspore_fused._runtime.staging import is_eager, symbol_for, symbols
+from mindspore_fused._runtime.targets import require_writable
 
 POLICIES = ("auto", "native", "fallback")
 
@@ -138,9 +139,11 @@ def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
     if isinstance(decision, Backend):
         return decision.bind_eager(kernel) if is_eager() else symbol_for(decision.bind(kernel))
     if isinstance(decision, Vendor):
-        return decision.run if is_eager() else symbol_for(decision.run)
+        return partial(without_amp, decision.run) if is_eager() else symbol_for(decision.run)
     if policy() == "native":
         raise RuntimeError(f'the backend is "native", but {kernel.name} cannot run: {decision}')
+    if kernel.writes and is_eager():
+        require_writable(kernel, tensors)
     return None
 
 
@@ -148,4 +151,4 @@ def dispatch(op: Choice, fallback: Callable[..., Any], *args: Any) -> Any:
     """Calls what `choose` chose. A fallback takes the arguments of its kernel."""
     if op is None:
         return without_amp(fallback, *args)
-    return without_amp(getattr(symbols, op) if isinstance(op, str) else op, *args)
+    return (getattr(symbols, op) if isinstance(op, str) else op)(*args)

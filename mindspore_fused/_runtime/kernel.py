@@ -10,7 +10,7 @@ from typing import Any, Callable
 import numpy as np
 from mindspore import Tensor
 
-from mindspore_fused._catalog._signature import Argument, Signature
+from mindspore_fused._catalog._signature import Argument, Signature, Slot
 from mindspore_fused._runtime.dtypes import BY_NAME
 from mindspore_fused._runtime.fixed_arity import with_fixed_arity
 
@@ -60,6 +60,12 @@ class Kernel:
         """For each input, whether the kernel writes to it. Empty if it writes to none."""
         slots = self.signature.flat_inputs(self.length) if self.signature.is_update else ()
         return tuple(slot.argument.is_updated for slot in slots)
+
+    @cached_property
+    def list_slots(self) -> dict[int, Slot]:
+        """The tensors of its lists, by their places among the inputs."""
+        slots = self.signature.flat_inputs(self.length)
+        return {place: slot for place, slot in enumerate(slots) if slot.argument.is_list}
 
     @cached_property
     def output_models(self) -> list[int | Argument]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 PACKAGE = Path(__file__).resolve().parent.parent
-INTERFACE = 2  # As in csrc/core/aot.h.
+INTERFACE = 3  # As in csrc/core/aot.h.
 
 _CURE = "Reinstall the package to rebuild it"
 

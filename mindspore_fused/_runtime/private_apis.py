@@ -22,6 +22,12 @@ def _find(path: str) -> Any:
 pynative_executor = _find("nn.cell:_pynative_executor")
 NO_MIXED_PRECISION = _find("_c_expression:MixedPrecisionType.NOTSET")
 
+# Whether a view has gaps or an offset. `is_contiguous` misses the offset.
+is_strided_or_offset = _find("common.tensor:Tensor._need_contiguous")
+
+# `data_ptr` without its wrapper, which is most of its cost on a list of thousands.
+address_of = _find("common.tensor:Tensor._data_ptr")
+
 # Says whether a trace is recording, which would run an update twice.
 jit_context = _find("ops.primitive:jit_context")
 

@@ -45,6 +45,8 @@ class LARS(OptimizerWrapper):
                 f"optimizer must be one of mindspore.nn, not {type(optimizer).__name__}"
             )
         require_whole_weights("LARS")
+        for parameter in optimizer.parameters:
+            check.require_float(parameter.name, parameter)
         is_fused = type(optimizer) in (nn.Momentum, nn.SGD) and not (
             optimizer.is_group and any(optimizer.grad_centralization_flags)
         )
@@ -59,6 +61,7 @@ class LARS(OptimizerWrapper):
         self._flags = lars_flags(nesterov, use_clip, skip_zero_norm, decay_in_norm)
         self.use_clip = use_clip
         self.lars_flag = tuple(bool(lars_filter(p)) for p in self.parameters)
+        self._successes = (True,) * len(self.parameters)  # A graph would recurse once for each.
         if self._is_sgd:
             sizes = [stat.size or np.inf for stat in optimizer.stat]
             self._smallest = sizes.index(min(sizes))
@@ -87,7 +90,7 @@ class LARS(OptimizerWrapper):
         velocities = self.opt.accum if self._is_sgd else self.opt.moments
         lars_step(self.parameters, gradients, velocities, self.lars_flag, *settings)
         self._count_step()
-        return (True,) * len(self.parameters)
+        return self._successes
 
 
 def _warn_of_zeros(adapted: list[Parameter]) -> None:

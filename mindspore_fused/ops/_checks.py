@@ -5,12 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Callable
 
 import mindspore as ms
 import numpy as np
 
-from mindspore_fused._runtime import RunTimeValue, TensorSpec, is_eager, shape_check
+from mindspore_fused._runtime import (
+    RunTimeValue,
+    TensorSpec,
+    is_eager,
+    is_on_cpu,
+    is_tracing,
+    shape_check,
+)
 
 FLOATS = (ms.float32, ms.float16, ms.bfloat16, ms.float64)
 INTEGERS = (
@@ -75,21 +82,41 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     return result
 
 
-def scalar(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float | None:
-    """A number as above, or None for a one-element Tensor, which it would cost a wait to read."""
+def share(name: str, value: Any) -> float:
+    return number(name, value, 0, 1)
+
+
+def divisor(name: str, value: Any) -> float:
+    if number(name, value) == 0:
+        raise ValueError(f"{name} must be above 0")
+    return float(value)
+
+
+def limit(name: str, value: Any) -> float:
+    """Above 0. Infinity is no limit."""
+    return math.inf if isinstance(value, Real) and value == math.inf else divisor(name, value)
+
+
+def require_in_range(name: str, tensor: Any, check: Callable[[str, float], Any]) -> None:
+    """Checks a Tensor's values as numbers, where that costs no wait for a device.
+
+    Elsewhere a value out of range is left to the kernel or the fallback, and gives NaN.
+    """
+    if is_eager() and is_on_cpu() and not is_tracing():
+        values = tensor.asnumpy().astype(np.float64)
+        check(name, values.min())
+        check(name, values.max())
+
+
+def scalar(name: str, value: Any, check: Callable[[str, Any], float] = number) -> float | None:
+    """What `check` makes of a number, or None for a one-element Tensor."""
     if not isinstance(value, TENSORS):
-        return number(name, value, low, high)
+        return check(name, value)
     require_float(name, value)
     if tuple(value.shape) not in ((), (1,)):
         raise ValueError(f"{name} must hold one value, but has shape {value.shape}")
+    require_in_range(name, value, check)
     return None
-
-
-def positive_scalar(name: str, value: Any) -> float | None:
-    result = scalar(name, value)
-    if result == 0:
-        raise ValueError(f"{name} must be above 0")
-    return result
 
 
 def require_list(name: str, tensors: Any) -> None:
@@ -121,7 +148,7 @@ def require_some_floats(name: str, tensors: Any) -> None:
 
 
 def require_targets(**lists: Sequence[Any]) -> None:
-    """What an op updates in place must be distinct Parameters: a write to a view would be lost."""
+    """What an op updates in place must be distinct Parameters. The runtime checks their memory."""
     seen: set[int] = set()
     for name, tensors in lists.items():
         for i, tensor in enumerate(tensors):

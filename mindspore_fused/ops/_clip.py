@@ -9,7 +9,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._catalog.clip import CLIP
+from mindspore_fused._catalog.clip import CLIP, CLIP_BY_NORM
 from mindspore_fused._runtime import (
     Choice,
     Kernel,
@@ -19,33 +19,67 @@ from mindspore_fused._runtime import (
     leaf_for_rewriting,
     no_gradient,
     staged,
-    without_amp,
 )
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._global_norm import total_dot
-from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as, setting
+from mindspore_fused.ops._global_norm import global_norm, total_dot
+from mindspore_fused.ops._groups import in_groups, is_cut
+from mindspore_fused.ops._precision import (
+    LIMIT,
+    cast,
+    compute_dtype,
+    is_empty,
+    nan_outside,
+    scalar_as,
+    setting,
+    settings_dtype,
+)
 
 
 @leaf_for_rewriting
-def clip_by_global_norm(x: Sequence[Tensor], clip_norm: float | Tensor = 1.0) -> tuple[Tensor, ...]:
-    """Returns each tensor times `clip_norm / max(norm, clip_norm)`, for the norm of them all."""
+def clip_by_global_norm(
+    x: Tensor | Sequence[Tensor], clip_norm: float | Tensor = 1.0, use_norm: None = None
+) -> Any:
+    """Returns each tensor times `clip_norm / max(norm, clip_norm)`, for the norm of them all.
+
+    A tuple or a list gives a tuple, and one Tensor a Tensor. As in stock, `use_norm` must be None.
+    """
+    if use_norm is not None:
+        raise ValueError("use_norm must be None: the norm is always that of x")
+    return _clipped((x,), clip_norm)[0] if isinstance(x, Tensor) else _clipped(x, clip_norm)
+
+
+def _clipped(x: Sequence[Tensor], clip_norm: float | Tensor) -> tuple[Tensor, ...]:
     op, count, constant = _plan(x, clip_norm)
-    limit = without_amp(setting, constant, clip_norm)
-    return tuple(dispatch(op, _fallback, count, *x, limit)[: len(x)])
+    limit = setting(constant, clip_norm, settings_dtype(op, x))
+    if op is None or not is_cut(len(x)):
+        return tuple(dispatch(op, _fallback, count, *x, limit)[: len(x)])
+    norm = global_norm(x)
+
+    def clip_part(_: int, part: Sequence[Tensor]) -> Any:
+        by_norm, part_count = _plan_by_norm(part)
+        return dispatch(by_norm, _fallback_by_norm, part_count, *part, norm, limit)[: len(part)]
+
+    return in_groups(clip_part, 0, x)
 
 
 @staged
 def _plan(x: Any, clip_norm: Any) -> tuple[Choice, Tensor, float | None]:
     check.require_some_floats("x", x)
-    constant = check.positive_scalar("clip_norm", clip_norm)
+    constant = check.scalar("clip_norm", clip_norm, check.limit)
     return choose(_KERNEL.for_lists_of(len(x)), x), count_of(len(x)), constant
 
 
-def _norm_or_limit(x: Sequence[Tensor], limit: Tensor) -> Tensor:
-    squares, floor = total_dot(x, x, limit.dtype), limit * limit
+@staged
+def _plan_by_norm(x: Any) -> tuple[Choice, Tensor]:
+    return choose(_BY_NORM.for_lists_of(len(x)), x), count_of(len(x))
+
+
+def _ratio(squares: Tensor, limit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The factor, the norm where it clips, and whether it does."""
     # Choosing before the root keeps the gradient finite at 0, and a NaN visible.
-    is_within = squares <= floor
-    return ops.select(is_within, limit, ops.sqrt(ops.select(is_within, floor, squares)))
+    is_within, one = squares <= limit * limit, scalar_as(1.0, limit.dtype)
+    norm = ops.sqrt(ops.select(is_within, one, squares))
+    return ops.select(is_within, one, limit) / norm, norm, cast(~is_within, limit.dtype)
 
 
 _for_each = ops.HyperMap()
@@ -55,10 +89,19 @@ def _scaled(factor: Tensor, x: Tensor) -> Tensor:
     return x if is_empty(x) else cast(cast(x, factor.dtype) * factor, x.dtype)
 
 
+def _clipped_by_squares(x: Sequence[Tensor], squares: Tensor, clip_norm: Any) -> tuple[Tensor, ...]:
+    limit = scalar_as(nan_outside(LIMIT, clip_norm), squares.dtype)
+    return tuple(_for_each(partial(_scaled, _ratio(squares, limit)[0]), x))
+
+
 def _fallback(_: Tensor, *args: Any) -> tuple[Tensor, ...]:
     x, clip_norm = args[:-1], args[-1]
-    limit = scalar_as(clip_norm, compute_dtype(*x))
-    return tuple(_for_each(partial(_scaled, limit / _norm_or_limit(x, limit)), x))
+    return _clipped_by_squares(x, total_dot(x, x, compute_dtype(*x)), clip_norm)
+
+
+def _fallback_by_norm(_: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    x, norm, clip_norm = args[:-2], args[-2], args[-1]
+    return _clipped_by_squares(x, norm * norm, clip_norm)
 
 
 def _input_gradient(factor: Tensor, pull: Tensor, x: Tensor, dy: Tensor) -> Tensor:
@@ -67,16 +110,30 @@ def _input_gradient(factor: Tensor, pull: Tensor, x: Tensor, dy: Tensor) -> Tens
     return cast((cast(dy, ms.float32) - cast(x, ms.float32) * pull) * factor, x.dtype)
 
 
+def _limit_gradient(clip_norm: float | Tensor, gradient: Tensor) -> Tensor | None:
+    return gradient.reshape(clip_norm.shape) if isinstance(clip_norm, Tensor) else None
+
+
 def _bprop(*args: Any) -> Any:
     """In pure ops: hardly anyone differentiates through clipping."""
     count, x = args[0], args[1:-3]
     clip_norm, _, gradients = args[-3:]
-    limit, dy = scalar_as(clip_norm, ms.float32), gradients[: len(x)]
-    norm = _norm_or_limit(x, limit)
-    along_x = total_dot(x, dy, ms.float32) * cast(norm > limit, ms.float32) / norm
-    dx = _for_each(partial(_input_gradient, limit / norm, along_x / norm), x, dy)
-    dlimit = along_x.reshape(clip_norm.shape) if isinstance(clip_norm, Tensor) else None
-    return (no_gradient(count), *dx, dlimit)
+    dy = gradients[: len(x)]
+    factor, norm, clips = _ratio(total_dot(x, x, ms.float32), scalar_as(clip_norm, ms.float32))
+    along_x = total_dot(x, dy, ms.float32) * clips / norm
+    dx = _for_each(partial(_input_gradient, factor, along_x / norm), x, dy)
+    return (no_gradient(count), *dx, _limit_gradient(clip_norm, along_x))
+
+
+def _bprop_by_norm(*args: Any) -> Any:
+    count, x = args[0], args[1:-4]
+    given_norm, clip_norm, _, gradients = args[-4:]
+    dy = gradients[: len(x)]
+    factor, norm, clips = _ratio(given_norm * given_norm, scalar_as(clip_norm, ms.float32))
+    along_x = total_dot(x, dy, ms.float32) * clips / norm
+    dx = _for_each(partial(_scaled, factor), dy)
+    return (no_gradient(count), *dx, -along_x * factor, _limit_gradient(clip_norm, along_x))
 
 
 _KERNEL = Kernel(CLIP, lambda bind: _bprop)
+_BY_NORM = Kernel(CLIP_BY_NORM, lambda bind: _bprop_by_norm)

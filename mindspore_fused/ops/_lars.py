@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import mindspore as ms
-import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._catalog.lars import (
@@ -28,8 +27,9 @@ from mindspore_fused._runtime import (
     without_amp,
 )
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._groups import in_groups
 from mindspore_fused.ops._lars_fallback import fallback_scale, fallback_update
-from mindspore_fused.ops._precision import scalar_as, setting
+from mindspore_fused.ops._precision import scalar_as, setting, settings_dtype
 
 _UPDATE, _SCALE = Kernel(LARS_UPDATE), Kernel(LARS_SCALE)
 
@@ -76,17 +76,32 @@ def lars_step(
 ) -> None:
     """`settings` are those of LARS_UPDATE, in its order, as a user gave them."""
     op, count = _plan(params, grads, velocities), len(params)
-    chosen, checked = _adapt(adapt, count), without_amp(_kernel_settings, count, *settings)
-    dispatch(op, fallback_update, chosen, *params, *grads, *velocities, *checked)
+    checked = _checked(count, settings_dtype(op, params, grads), *settings)
+    dispatch(op, fallback_update, _adapt(adapt, count), *params, *grads, *velocities, *checked)
 
 
 def lars_scale(
     params: Sequence[Tensor], grads: Sequence[Tensor], adapt: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
-    """The first half of `lars_step`: the gradients that another optimizer steps with."""
-    op, count = _plan_scale(params, grads), len(params)
-    chosen, checked = _adapt(adapt, count), without_amp(_kernel_settings, count, *settings)
-    return tuple(dispatch(op, fallback_scale, chosen, *params, *grads, *checked)[:count])
+    """The first half of `lars_step`: the gradients that another optimizer steps with.
+
+    `adapt` is a tuple, and the first two settings are Tensors.
+    """
+    _require_lists_to_scale(params, grads)
+
+    def scale(first: int, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Any:
+        op, count = _plan_scale(weights, gradients), len(weights)
+        own = [_part(values, first, count) for values in settings[:2]]
+        checked = _checked(count, settings_dtype(op, weights, gradients), *own, *settings[2:])
+        chosen = _adapt_part(adapt, first, count)
+        return dispatch(op, fallback_scale, chosen, *weights, *gradients, *checked)[:count]
+
+    return in_groups(scale, 0, params, grads)
+
+
+def _part(values: Tensor, first: int, count: int) -> Tensor:
+    """A setting is one value, or one per tensor."""
+    return values[first : first + count] if values.size > count else values
 
 
 @staged
@@ -116,14 +131,18 @@ def _plan(params: Any, grads: Any, velocities: Any) -> Choice:
 
 
 @staged
-def _plan_scale(params: Any, grads: Any) -> Choice:
+def _require_lists_to_scale(params: Any, grads: Any) -> None:
     _require_lists(params=params, grads=grads)
+
+
+@staged
+def _plan_scale(params: Any, grads: Any) -> Choice:
     return choose(_SCALE.for_lists_of(len(params)), (*params, *grads))
 
 
 @lru_cache(maxsize=64)
-def _vector(values: tuple[float, ...]) -> Tensor:
-    return Tensor(np.array(values, np.float32))
+def _vector(values: tuple[float, ...], dtype: Any = ms.float32) -> Tensor:
+    return Tensor(values, dtype)
 
 
 def _require_length(name: str, length: int, count: int) -> None:
@@ -140,40 +159,55 @@ def _adapt(adapt: Any, count: int) -> Tensor:
 
 
 @staged
-def _checked_per_tensor(name: str, given: Any, count: int) -> float | Tensor | None:
+def _adapt_part(adapt: Any, first: int, count: int) -> Tensor:
+    return _adapt(adapt[first : first + count], count)
+
+
+@staged
+def _checked_per_tensor(name: str, given: Any, count: int, dtype: Any) -> float | Tensor | None:
     """The constant that `given` stands for, or None if it holds a Tensor."""
     if isinstance(given, (tuple, list)):
         _require_length(name, len(given), count)
         values = tuple(check.scalar(name, value) for value in given)
-        return None if None in values else _vector(values)
+        return None if None in values else _vector(values, dtype)
     if isinstance(given, check.TENSORS) and len(given.shape) == 1 and given.shape[0] != 1:
         check.require_float(name, given)
         _require_length(name, given.shape[0], count)
+        check.require_in_range(name, given, check.number)
         return None
     return check.scalar(name, given)
 
 
-_checked_scalar, _checked_positive = staged(check.scalar), staged(check.positive_scalar)
+@staged
+def _checked_scalar(name: str, given: Any) -> float | None:
+    return check.scalar(name, given, check.divisor if name == "loss_scale" else check.number)
+
+
 _for_each = ops.HyperMap()
 
 
-def _float32_scalar(value: float | Tensor) -> Tensor:
-    return scalar_as(value, ms.float32)
+def _as_scalar(dtype: Any, value: float | Tensor) -> Tensor:
+    return scalar_as(value, dtype)
 
 
-def _per_tensor(name: str, given: Any, count: int) -> float | Tensor:
-    constant = _checked_per_tensor(name, given, count)
+def _stacked(values: Sequence[float | Tensor], dtype: Any) -> Tensor:
+    return ops.stack(_for_each(partial(_as_scalar, dtype), values))
+
+
+def _per_tensor(name: str, given: Any, count: int, dtype: Any) -> float | Tensor:
+    constant = _checked_per_tensor(name, given, count, dtype)
     if constant is None and isinstance(given, (tuple, list)):
-        return ops.stack(_for_each(_float32_scalar, given))
-    return setting(constant, given)
+        return without_amp(_stacked, given, dtype)
+    return setting(constant, given, dtype)
 
 
-def _scalar(name: str, given: Any) -> float | Tensor:
-    return setting(_checked_scalar(name, given), given)
+def _scalar(name: str, given: Any, dtype: Any) -> float | Tensor:
+    return setting(_checked_scalar(name, given), given, dtype)
 
 
-def _kernel_settings(
+def _checked(
     count: int,
+    dtype: Any,
     lr: Any,
     weight_decay: Any,
     momentum: Any,
@@ -184,12 +218,12 @@ def _kernel_settings(
     flags: int,
 ) -> tuple[Any, ...]:
     return (
-        _per_tensor("lr", lr, count),
-        _per_tensor("weight_decay", weight_decay, count),
-        _scalar("momentum", momentum),
-        _scalar("dampening", dampening),
-        _scalar("coefficient", coefficient),
-        _scalar("epsilon", epsilon),
-        setting(_checked_positive("loss_scale", loss_scale), loss_scale),
+        _per_tensor("lr", lr, count, dtype),
+        _per_tensor("weight_decay", weight_decay, count, dtype),
+        _scalar("momentum", momentum, dtype),
+        _scalar("dampening", dampening, dtype),
+        _scalar("coefficient", coefficient, dtype),
+        _scalar("epsilon", epsilon, dtype),
+        _scalar("loss_scale", loss_scale, dtype),
         flags,
     )

@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._catalog.lars import DECAY_IN_NORM, NESTEROV, SKIP_ZERO_NORM, USE_CLIP
-from mindspore_fused.ops._precision import assign, cast, compute_dtype, is_empty, scalar_as
+from mindspore_fused._runtime import staged
+from mindspore_fused.ops._precision import (
+    AMOUNT,
+    DIVISOR,
+    assign,
+    cast,
+    compute_dtype,
+    is_empty,
+    nan_outside,
+    scalar_as,
+)
 
 _for_each = ops.HyperMap()
 
 
-def _one_each(value: float | Tensor, count: int) -> tuple[Any, ...]:
-    if isinstance(value, Tensor) and value.size > 1:
-        return tuple(ops.unstack(value))
-    return (value,) * count
+@staged
+def _indices(count: int) -> tuple[int, ...]:
+    return tuple(range(count))
+
+
+def _own(setting: float | Tensor, index: int) -> float | Tensor:
+    return setting[index] if isinstance(setting, Tensor) and setting.size > 1 else setting
 
 
 def _for_each_tensor(rule: Any, lists: int, adapt: Tensor, args: tuple[Any, ...]) -> Any:
     """Calls `rule` for each tensor, with the arguments of a kernel that takes `lists` lists."""
     n = adapt.shape[0]
-    lr, decay, momentum, dampening, coefficient, epsilon, loss_scale, flags = args[lists * n :]
-    tensors = [args[i * n : (i + 1) * n] for i in range(lists)]
-    own = (_one_each(adapt, n), _one_each(lr, n), _one_each(decay, n))
-    trust = (coefficient, epsilon, loss_scale)
-    return _for_each(partial(rule, momentum, dampening, trust, flags), *own, *tensors)
+    lr, decay, momentum, dampening, coefficient, epsilon = [
+        nan_outside(AMOUNT, amount) for amount in args[lists * n : -2]
+    ]
+    trust, flags = (coefficient, epsilon, nan_outside(DIVISOR, args[-2])), args[-1]
+
+    def one(i: int, *tensors: Tensor) -> Any:
+        own = (_own(adapt, i), _own(lr, i), _own(decay, i))
+        return rule(momentum, dampening, trust, flags, *own, *tensors)
+
+    return _for_each(one, _indices(n), *[args[i * n : (i + 1) * n] for i in range(lists)])
 
 
 def fallback_update(adapt: Tensor, *args: Any) -> None:

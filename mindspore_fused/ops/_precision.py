@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import Tensor, ops
 
-from mindspore_fused._runtime import is_eager, staged
+from mindspore_fused._runtime import Choice, is_eager, staged, without_amp
 
 
 @staged
@@ -20,9 +22,28 @@ def cast(tensor: Tensor, dtype: Any) -> Tensor:
     return tensor if tensor.dtype == dtype else ops.cast(tensor, dtype)
 
 
-def setting(checked: float | Tensor | None, given: Any) -> float | Tensor:
-    """A kernel's setting: what its check made of a constant, or else the Tensor given."""
-    return cast(given, ms.float32) if checked is None else checked
+@staged
+def settings_dtype(op: Choice, *lists: Any) -> Any:
+    """float64 only for the fallback of a float64 call."""
+    return ms.float32 if op else compute_dtype(*[tensor for each in lists for tensor in each])
+
+
+def setting(checked: float | Tensor | None, given: Any, dtype: Any) -> float | Tensor:
+    """An op's setting: what its check made of a constant, or else the Tensor given."""
+    return without_amp(cast, given, dtype) if checked is None else checked
+
+
+# The ranges of csrc/core/rule.h.
+SHARE, AMOUNT = (0.0, 1.0), (0.0, float(np.finfo(np.float32).max))
+LIMIT, DIVISOR = (2.0**-126, math.inf), (2.0**-126, AMOUNT[1])
+
+
+def nan_outside(bounds: tuple[float, float], value: Any) -> Any:
+    """For a fallback's setting. A number has been checked, but a Tensor may not have been."""
+    if not isinstance(value, Tensor):
+        return value
+    is_within = ops.logical_and(value >= bounds[0], value <= bounds[1])
+    return ops.select(is_within, value, scalar_as(math.nan, value.dtype))
 
 
 def scalar_as(value: float | Tensor, dtype: Any) -> Tensor:

@@ -2,13 +2,18 @@
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
-void msf::backend::run(const ClipByGlobalNorm& p, void* context) {
+void msf::backend::run(const ClipByNorm& p, void* context) {
   using namespace ascend;
-  const GlobalNorm measuring = p.norm_in_workspace();
-  run(measuring, context);
   for (const MsfBatch& batch : Batches(p.x_and_y)) {
-    launch(msf_launch_clip, context, {batch, number_at(measuring.norm), number_at(p.clip_norm)});
+    launch(msf_launch_clip, context, {batch, number_at(p.norm), number_at(p.clip_norm)});
   }
 }
 
+void msf::backend::run(const ClipByGlobalNorm& p, void* context) {
+  const GlobalNorm measuring = p.norm_in_workspace();
+  run(measuring, context);
+  run(ClipByNorm(p, measuring.norm), context);
+}
+
 MSF_ENTRY_POINT(ClipByGlobalNorm)
+MSF_ENTRY_POINT(ClipByNorm)

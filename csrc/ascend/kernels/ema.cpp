@@ -10,7 +10,9 @@ struct EmaRule : Operands<kUpdated, kRead> {
 
   __aicore__ inline EmaRule(int64_t, const MsfNumber& given_rate, const Condition& test,
                             const Floats& scratch)
-      : rate(value_of(given_rate)), test(test), scratch(scratch) {}
+      : rate(value_of(given_rate)), test(test), scratch(scratch) {
+    if (!is_share(rate)) rate = kNaN;
+  }
 
   __aicore__ inline bool acts() const { return rate != 0; }
 
