@@ -12,6 +12,7 @@ from mindspore_fused._runtime.choice import (
     why_no_kernels,
 )
 from mindspore_fused._runtime.devices import is_on_cpu
+from mindspore_fused._runtime.exports import is_for_onnx
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
 from mindspore_fused._runtime.staging import (
     RunTimeValue,
@@ -42,6 +43,7 @@ __all__ = [
     "forget_graphs",
     "is_constant",
     "is_eager",
+    "is_for_onnx",
     "is_on_cpu",
     "is_persistent",
     "is_tracing",

@@ -14,6 +14,7 @@ from mindspore_fused._runtime import devices, settings
 from mindspore_fused._runtime.amp import without_amp
 from mindspore_fused._runtime.autograd import is_tracing
 from mindspore_fused._runtime.backend import Backend
+from mindspore_fused._runtime.exports import is_for_onnx, never_reuse_export
 from mindspore_fused._runtime.kernel import Kernel, Op, Vendor
 from mindspore_fused._runtime.libraries import Unavailable
 from mindspore_fused._runtime.staging import is_eager, symbol_for, symbols
@@ -107,6 +108,9 @@ def why_no_kernels() -> str | None:
 
 def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | Vendor | str:
     """What runs the call, or the reason to fall back."""
+    never_reuse_export()
+    if is_for_onnx():
+        return 'an ONNX file cannot hold a kernel. Export under use_backend("auto")'
     vendor = kernel.vendors.get(devices.current_device()) if kernel.vendors else None
     if vendor and policy() == "auto" and vendor.fits(*tensors):
         return vendor

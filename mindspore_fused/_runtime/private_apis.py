@@ -61,3 +61,7 @@ recompute_generator = _find("common.recompute:recompute_generator")
 # For the benchmark. `ms.vjp` would run the forward pass twice, and GradOperation would let a graph
 # drop it.
 Grad = _find("ops.composite.base:_Grad")
+
+# Nothing public says that a graph is for an export, or keeps the next export from reusing it.
+compile_cell = _find("nn.cell:_cell_graph_executor.compile")
+graph_names_by_cell = _find("nn.cell:cells_compile_cache")
