@@ -13,10 +13,12 @@ from mindspore_fused._runtime import (
     Kernel,
     choose,
     dispatch,
+    is_for_onnx,
     leaf_for_rewriting,
     staged,
 )
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._gelu_onnx import fitted_tail
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 
 
@@ -77,6 +79,8 @@ def _fallback(input: Tensor, bias: Tensor | None, use_tanh: int) -> Tensor:
     if use_tanh:
         cubic = left * left * scalar_as(0.07135481627260025, dtype)
         tail = ops.sigmoid(left * (cubic + scalar_as(1.5957691216057308, dtype)))
+    elif is_for_onnx():
+        tail = fitted_tail(left)
     else:
         tail = ops.erfc(-left * scalar_as(0.7071067811865476, dtype)) * 0.5
     return cast(ops.select(is_positive, x, zero) + left * tail, input.dtype)
