@@ -1,7 +1,11 @@
 #include "core/entry_point.h"
 
 #include <cstdio>
+#include <map>
+#include <mutex>
 #include <new>
+#include <stdexcept>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -33,6 +37,10 @@ void require_real_memory(const Tensor& t) {
 
 thread_local char last_error[256];
 
+thread_local size_t output_count;
+std::mutex declarations_mutex;
+std::map<std::pair<std::string, size_t>, TypeIds> declarations;  // By kernel and count of outputs.
+
 }  // namespace
 
 Arguments parse_arguments(int count, void** params, int* ranks, int64_t** shapes,
@@ -63,6 +71,35 @@ int guarded(const char* kernel, const std::function<void()>& launch) noexcept {
   } catch (const std::exception& error) {
     return fail(kLaunchFailed, error.what());
   }
+}
+
+Shape counted(Shape output) {
+  output_count = 1;
+  return output;
+}
+
+Shapes counted(Shapes outputs) {
+  output_count = outputs.size();
+  return outputs;
+}
+
+TypeIds output_types(const char* kernel, const TypeIds& inputs) {
+  const std::lock_guard lock(declarations_mutex);
+  const auto declared = declarations.find({kernel, std::exchange(output_count, 0)});
+  if (declared == declarations.end()) {
+    throw std::logic_error(
+        "mindspore_fused: a loaded graph that holds a kernel runs only on the shapes that it was "
+        "exported with. Export under use_backend(\"fallback\")");
+  }
+  TypeIds types = declared->second;
+  for (int& type : types) type = type < 0 ? -type : inputs.at(type);
+  return types;
+}
+
+// For each output: the place of the input whose dtype it has, or its own dtype's number, negated.
+MSF_EXPORT void DeclareOutputTypes(const char* kernel, const int* models, int count) {
+  const std::lock_guard lock(declarations_mutex);
+  declarations[{kernel, count}].assign(models, models + count);
 }
 
 MSF_EXPORT int Interface() { return kInterface; }

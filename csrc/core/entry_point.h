@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <vector>
 
 #include "core/aot.h"
 #include "core/arguments.h"
@@ -26,6 +27,20 @@ int guarded(const char* kernel, const std::function<void()>& launch) noexcept;
 inline int64_t last_numel(const Shape& shape) { return numel_of(shape); }
 inline int64_t last_numel(const Shapes& shapes) { return numel_of(shapes.back()); }
 
+using TypeIds = std::vector<int>;  // MindSpore's numbers for dtypes.
+
+// The dtypes of an op on lists depend on their length, which MindSpore shows only to InferShape.
+// It calls InferType right after that, so the count of outputs is noted in between.
+Shape counted(Shape output);
+Shapes counted(Shapes outputs);
+
+// Applies what Python told DeclareOutputTypes(). Throws if it told nothing.
+TypeIds output_types(const char* kernel, const TypeIds& inputs);
+
+// MindSpore takes a vector only from an op that has several outputs.
+inline int one_or_all(TypeIds types, const Shape&) { return types.front(); }
+inline TypeIds one_or_all(TypeIds types, const Shapes&) { return types; }
+
 }  // namespace msf
 
 // Exports backend::run() of a problem under the problem's name. Use it outside any namespace.
@@ -33,6 +48,7 @@ inline int64_t last_numel(const Shapes& shapes) { return numel_of(shapes.back())
 
 // <Name>            runs the kernel, for ops.Custom.
 // <Name>InferShape  gives its output shapes, likewise.
+// <Name>InferType   gives its output dtypes, where MindSpore cannot ask Python.
 // <Name>Workspace   is the size of its last output, for callers that cannot take a std::vector.
 // <Name>Launches    counts its runs, which lets a test prove that it did not get the fallback.
 #define MSF_ENTRY_POINT_AS(Name, Problem, constructor_arguments)                                   \
@@ -49,7 +65,11 @@ inline int64_t last_numel(const Shapes& shapes) { return numel_of(shapes.back())
     });                                                                                            \
   }                                                                                                \
   MSF_EXPORT auto Name##InferShape(int* ranks, int64_t** shapes, void*) {                          \
-    return msf::Problem::output_shapes({ranks, shapes});                                           \
+    return counted(msf::Problem::output_shapes({ranks, shapes}));                                  \
+  }                                                                                                \
+  MSF_EXPORT auto Name##InferType(TypeIds inputs, void*) {                                         \
+    using Outputs = decltype(Name##InferShape(nullptr, nullptr, nullptr));                         \
+    return one_or_all(output_types(#Name, inputs), Outputs{});                                     \
   }                                                                                                \
   MSF_EXPORT int64_t Name##Workspace(int* ranks, int64_t** shapes) {                               \
     return last_numel(Name##InferShape(ranks, shapes, nullptr));                                   \

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from mindspore import ops
 
 from mindspore_fused._runtime.backend import Backend
-from mindspore_fused._runtime.kernel import Kernel, Op
+from mindspore_fused._runtime.dtypes import BY_NAME
+from mindspore_fused._runtime.kernel import Bind, Kernel, Op
 from mindspore_fused._runtime.libraries import Unavailable
-from mindspore_fused._runtime.private_apis import SignatureAccess, TensorType, make_signature
+from mindspore_fused._runtime.private_apis import (
+    SignatureAccess,
+    TensorType,
+    make_signature,
+    type_to_type_id,
+)
 
 
 class AotBackend(Backend):
@@ -24,6 +32,7 @@ class AotBackend(Backend):
         if allowed is not None and not path.resolve().is_relative_to(os.path.realpath(allowed)):
             raise Unavailable(f"MS_CUSTOM_AOT_WHITE_LIST excludes {path}. Set it to {path.parent}")
         super().__init__(name, path)
+        self._ops_typed_in_cpp: dict[Kernel, Op] = {}
 
     def _make_op(self, kernel: Kernel) -> Op:
         def out_types(*types: Any) -> Any:
@@ -33,9 +42,39 @@ class AotBackend(Backend):
             ]
             return tuple(found) if kernel.signature.has_several_outputs else found[0]
 
+        return self._custom(kernel, out_types, self.bind)
+
+    def bind_compiled(self, kernel: Kernel, tensors: Sequence[Any]) -> Op:
+        """Lets C++ give the dtypes, unless an output may be 0-d, which that would make a number.
+
+        A graph that returns a dict, a None or a dtype infers its ops again while it runs, and
+        crashes on one whose dtypes come from Python.
+        """
+        takes_0d = any(tensor is not None and not tensor.shape for tensor in tensors)
+        if takes_0d and not kernel.signature.is_update:
+            return self.bind(kernel)
+        return self._bind_typed_in_cpp(kernel)
+
+    def _bind_typed_in_cpp(self, kernel: Kernel) -> Op:
+        if _always_gives_0d(kernel):
+            return self.bind(kernel)
+        if kernel not in self._ops_typed_in_cpp:
+            self._declare_output_types(kernel)
+            self._ops_typed_in_cpp[kernel] = self._custom(kernel, None, self._bind_typed_in_cpp)
+        return self._ops_typed_in_cpp[kernel]
+
+    def _declare_output_types(self, kernel: Kernel) -> None:
+        models = [
+            model if isinstance(model, int) else -type_to_type_id(BY_NAME[model.dtype])
+            for model in kernel.output_models
+        ]
+        array = (ctypes.c_int * len(models))(*models)
+        self.library.DeclareOutputTypes(kernel.name.encode(), array, len(models))
+
+    def _custom(self, kernel: Kernel, out_types: Callable[..., Any] | None, bind: Bind) -> Op:
         # No shape function and this attribute select the C++ one, which handles dynamic shapes.
         op = ops.Custom(
-            f"{self.path}:{kernel.name}", None, out_types, "aot", bprop=kernel.bprop(self.bind)
+            f"{self.path}:{kernel.name}", None, out_types, "aot", bprop=kernel.bprop(bind)
         )
         op.add_prim_attr("reg_op_name", kernel.name)
         if kernel.signature.has_several_outputs:
@@ -45,6 +84,11 @@ class AotBackend(Backend):
         if kernel.writes:
             _declare_writes(op, kernel.writes)
         return op
+
+
+def _always_gives_0d(kernel: Kernel) -> bool:
+    outputs = kernel.signature.outputs.values()
+    return any(output.role == "tensor" and not (output.like or output.dims) for output in outputs)
 
 
 def _declare_writes(op: ops.Custom, writes: tuple[bool, ...]) -> None:

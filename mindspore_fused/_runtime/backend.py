@@ -56,6 +56,10 @@ class Backend(ABC):
             require_writable(kernel, [inputs[place] for place in kernel.list_slots])
         return without_amp(self.bind(kernel), *inputs)
 
+    def bind_compiled(self, kernel: Kernel, tensors: Sequence[Any]) -> Op:
+        """The same for a graph's call on these tensors."""
+        return self.bind(kernel)
+
     def launches(self, kernel_name: str) -> int:
         """How often a kernel has run in this process, apart from probes."""
         return self.entry_points.launches(kernel_name) - self.probe_device.launches[kernel_name]

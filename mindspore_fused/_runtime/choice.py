@@ -141,7 +141,9 @@ def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
     if _dry_run.is_active:
         return partial(_stop, _explanation(kernel, decision))
     if isinstance(decision, Backend):
-        return decision.bind_eager(kernel) if is_eager() else symbol_for(decision.bind(kernel))
+        if not is_eager():
+            return symbol_for(decision.bind_compiled(kernel, tensors))
+        return decision.bind_eager(kernel)
     if isinstance(decision, Vendor):
         return partial(without_amp, decision.run) if is_eager() else symbol_for(decision.run)
     if policy() == "native":

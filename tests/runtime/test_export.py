@@ -86,17 +86,20 @@ def test_exported_cell_pickles_without_this_package(export):
     assert b"mindspore_fused" not in pickle.dumps(model)
 
 
-def test_file_with_kernels_runs_in_another_process(export, tmp_path):
+def test_file_with_kernels_runs_in_another_process_on_its_own_shapes(export, tmp_path):
     with BEST_CPU.selected():
         path = export(Direct())
     np.savez(tmp_path / "case.npz", x=X.asnumpy(), y=WANT)
     python(
         f"""
+        import pytest
         from tests.backends import BEST_CPU
         from tests.numeric import assert_close
         ms.set_context(mode=ms.GRAPH_MODE)
         case, model = np.load("{tmp_path}/case.npz"), ms.nn.GraphCell(ms.load("{path}"))
         with BEST_CPU.running("Gelu"):
             assert_close(model(ms.Tensor(case["x"])), case["y"])
+        with pytest.raises(RuntimeError, match="only on the shapes.*fallback"):
+            ms.nn.GraphCell(ms.load("{path}"))(ms.Tensor(case["x"][:2]))
     """
     )
