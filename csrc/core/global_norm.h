@@ -23,7 +23,8 @@ struct GlobalNorm {
   }
 
   static Shapes output_shapes(InputShapes in) {
-    return {Shape{}, norms_workspace_shape(in.next_counted_list())};
+    // Not 0-d, which MindSpore would take for a number wherever C++ gives the dtypes.
+    return {Shape{1}, norms_workspace_shape(in.next_counted_list())};
   }
 };
 

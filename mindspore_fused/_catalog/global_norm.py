@@ -20,8 +20,8 @@ def global_norm(x: Sequence[Array]) -> Array:
 GLOBAL_NORM = Signature(
     "GlobalNorm",
     {"count": Count, "x": Each(Float())},
-    {"norm": Float32(), "workspace": Workspace},
-    lambda count, x: {"norm": global_norm(x)},
+    {"norm": Float32("1"), "workspace": Workspace},
+    lambda count, x: {"norm": [global_norm(x)]},
 )
 
 # In the second, each tensor is a large share of the norm.

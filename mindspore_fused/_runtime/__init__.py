@@ -2,7 +2,13 @@
 
 from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
 from mindspore_fused._runtime.autograd import is_constant, is_tracing, no_gradient
-from mindspore_fused._runtime.cells import can_bypass, forget_graphs, is_persistent, set_class
+from mindspore_fused._runtime.cells import (
+    Layout,
+    can_bypass,
+    forget_graphs,
+    is_persistent,
+    set_class,
+)
 from mindspore_fused._runtime.choice import (
     Choice,
     choose,
@@ -17,6 +23,7 @@ from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
 from mindspore_fused._runtime.staging import (
     RunTimeValue,
     TensorSpec,
+    compiling,
     is_eager,
     shape_check,
     staged,
@@ -29,6 +36,7 @@ __all__ = [
     "Choice",
     "Extents",
     "Kernel",
+    "Layout",
     "Op",
     "RunTimeValue",
     "TensorSpec",
@@ -36,6 +44,7 @@ __all__ = [
     "addresses",
     "can_bypass",
     "choose",
+    "compiling",
     "count_of",
     "dispatch",
     "explain",

@@ -51,13 +51,11 @@ class AotBackend(Backend):
         crashes on one whose dtypes come from Python.
         """
         takes_0d = any(tensor is not None and not tensor.shape for tensor in tensors)
-        if takes_0d and not kernel.signature.is_update:
+        if takes_0d and any(output.like for output in kernel.signature.outputs.values()):
             return self.bind(kernel)
         return self._bind_typed_in_cpp(kernel)
 
     def _bind_typed_in_cpp(self, kernel: Kernel) -> Op:
-        if _always_gives_0d(kernel):
-            return self.bind(kernel)
         if kernel not in self._ops_typed_in_cpp:
             self._declare_output_types(kernel)
             self._ops_typed_in_cpp[kernel] = self._custom(kernel, None, self._bind_typed_in_cpp)
@@ -84,11 +82,6 @@ class AotBackend(Backend):
         if kernel.writes:
             _declare_writes(op, kernel.writes)
         return op
-
-
-def _always_gives_0d(kernel: Kernel) -> bool:
-    outputs = kernel.signature.outputs.values()
-    return any(output.role == "tensor" and not (output.like or output.dims) for output in outputs)
 
 
 def _declare_writes(op: ops.Custom, writes: tuple[bool, ...]) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import inspect
 import time
+from operator import is_
+from typing import Any
 
 from mindspore import nn
 
@@ -32,6 +34,26 @@ def can_bypass(child: nn.Cell, parent: nn.Cell) -> bool:
 def is_persistent(cell: nn.Cell, buffer_name: str) -> bool:
     """Whether checkpoints hold that buffer."""
     return buffer_name not in cell._non_persistent_buffers_set
+
+
+class Layout:
+    """Tells, faster than a walk, whether a model's Cells, Parameters and buffers are the same."""
+
+    def __init__(self, model: nn.Cell) -> None:
+        cells = [cell for _, cell in model.cells_and_names()]
+        self._tables = [table for cell in cells for table in (cell._cells, cell._params)]
+        self._members = self._listed()
+        # A buffer may be replaced at every step, and is looked up anew, so only its name counts.
+        self._buffer_tables = [cell._buffers for cell in cells]
+        self._buffer_count = sum(map(len, self._buffer_tables))
+
+    def _listed(self) -> list[Any]:
+        return [member for table in self._tables for member in table.values()]
+
+    def has_changed(self) -> bool:
+        members = self._listed()
+        is_same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        return not is_same or sum(map(len, self._buffer_tables)) != self._buffer_count
 
 
 def set_class(cell: nn.Cell, new_class: type) -> None:

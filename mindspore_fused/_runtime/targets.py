@@ -31,7 +31,7 @@ class Extent(NamedTuple):
 
 
 def extent(tensor: Tensor) -> Extent:
-    """Of a tensor that is not strided. It is empty if the tensor has no memory yet."""
+    """Exact unless the tensor is strided. It is empty if the tensor has no memory yet."""
     begin = tensor.data_ptr() if tensor.size else 0
     return Extent(begin, begin and begin + tensor.nbytes)
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from mindspore_fused._runtime import is_eager
-from mindspore_fused.nn._ema_schedule import STEADY, Schedule
-from mindspore_fused.nn._model_tensors import ModelTensor, model_tensors, overwrite
+from mindspore_fused._runtime import compiling, is_eager, staged
+from mindspore_fused.nn._ema_schedule import STEADY, SWAPPED, Schedule
+from mindspore_fused.nn._ema_shadows import Shadows
+from mindspore_fused.nn._model_tensors import are_equal, overwrite, snapshot
 from mindspore_fused.nn._state import (
     FullPrecision,
     as_typed,
@@ -24,11 +26,16 @@ from mindspore_fused.nn._state import (
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._copy import copy_into
 from mindspore_fused.ops._ema import average
-from mindspore_fused.ops._precision import cast
+
+_SAVED_WHILE_SWAPPED = (
+    "the checkpoint that this EMA was loaded from was saved inside averaged() or after "
+    "synchronize(), so the model's weights in it are the average, and the live ones are lost. "
+    "Resume from one that was saved outside"
+)
 
 
 class EMA(FullPrecision, nn.Cell):
-    """Keeps float32 shadows of a model's tensors. Call `update()` after each optimizer step.
+    """Keeps shadows of a model's tensors. Call `update()` after each optimizer step.
 
     It acts on every `update_every`th call. Through `update_after_step`, and once more, it copies
     the model. Then it averages, with a decay that `warmup` raises to `beta`. `buffers` says whether
@@ -63,21 +70,76 @@ class EMA(FullPrecision, nn.Cell):
         )
         self._step = state(f"{prefix}_step", np.int32(0))
         self._rate = state(f"{prefix}_rate", np.float32(1 - check.number("beta", beta, 0, 1)))
+        self._shadows = Shadows(model, prefix, ignore_names, buffers)
+        self._saved_shadows = ParameterTuple(self._shadows.of.values())
+        # After the shadows, so that it is loaded after them.
         self._schedule_phase = state(f"{prefix}_phase", np.int32(self._schedule.phase_at(0)))
-
-        self._tensors = model_tensors(model)
-        self._tracked = _tracked(self._tensors, ignore_names, buffers)
-        self._shadows = ParameterTuple(
-            [state(f"{prefix}.{t.name}", _widened(t.live)) for t in self._tracked]
-        )
-        self._averaged_count = sum(t.is_trained or buffers == "average" for t in self._tracked)
         self._put_aside: list[Tensor] | None = None  # The live values, while the average is in.
-        hold(
-            self,
-            # What a graph reads. It cannot see `_put_aside`, nor follow a replaced buffer.
-            _sources=tuple(t.live for t in self._tracked),
-            _is_live=state(f"{prefix}_is_live", np.int32(1)),
+        self._has_lost_weights = False
+        self._built_with = {"beta": self.beta}  # For a schedule that resumes.
+        hold(self, online_model=model)
+        self._watch_loading()
+
+    def _watch_loading(self) -> None:
+        self._step.on_load = weakref.WeakMethod(self._loaded_step)
+        self._schedule_phase.on_load = weakref.WeakMethod(self._loaded_phase)
+
+    def __setstate__(self, pickled: Any) -> None:
+        super().__setstate__(pickled)
+        self._watch_loading()
+
+    def _loaded_step(self, step: int) -> int:
+        return self._schedule.stored_step(step % 2**32 if step < 0 else step)  # It once wrapped.
+
+    def _loaded_phase(self, phase: int) -> int:
+        self._has_lost_weights = (
+            phase >= SWAPPED and self._put_aside is None and self._is_in_model()
         )
+        if phase >= SWAPPED:
+            warnings.warn(_SAVED_WHILE_SWAPPED, stacklevel=2)
+        return phase % SWAPPED + SWAPPED * (self._put_aside is not None)
+
+    def _is_in_model(self) -> bool:
+        return all(are_equal(t.live, shadow) for t, shadow in self._shadows.of.items())
+
+    def cells_and_names(self, cells: set[nn.Cell] | None = None, name_prefix: str = "") -> Any:
+        """As any Cell's. Saving walks a Cell so, and only here can an EMA see the others in it."""
+        others = [cell for cell in cells or () if isinstance(cell, EMA) and cell is not self]
+        if any(other._prefix == self._prefix for other in others):
+            warn_of_shared_prefix(self)
+        return super().cells_and_names(cells, name_prefix)
+
+    @property
+    def step(self) -> Parameter:
+        """The calls of `update()` so far."""
+        return self._step
+
+    @step.setter
+    def step(self, value: int | Tensor) -> None:
+        step = _as_step(value)
+        self._set_counters(step, self._schedule.phase_at(step))
+
+    @property
+    def ema_params(self) -> tuple[Parameter, ...]:
+        """The shadows, in the order of `get_parameters()`. One that has none stands for itself."""
+        averaged = self._shadows.averaged_model()
+        return tuple(value for t, value in averaged.items() if t.parameter is not None)
+
+    @property
+    def update_every(self) -> int:
+        return self._schedule.every
+
+    @update_every.setter
+    def update_every(self, value: int) -> None:
+        _require_unchanged("update_every", value, self.update_every)
+
+    @property
+    def update_after_step(self) -> int | None:
+        return self._schedule.after if self._schedule.copies else None
+
+    @update_after_step.setter
+    def update_after_step(self, value: int | None) -> None:
+        _require_unchanged("update_after_step", value, self.update_after_step)
 
     @property
     def beta(self) -> float:
@@ -97,34 +159,39 @@ class EMA(FullPrecision, nn.Cell):
         if is_eager():
             self._update_eagerly()
         else:
-            require_whole_weights("EMA")
-            step, phase, acts, rate = self._schedule.advance(
-                self._step, self._schedule_phase, self._rate, self._is_live
-            )
-            self._follow(self._sources, acts, rate)
-            ops.assign(self._step, step)
-            ops.assign(self._schedule_phase, phase)
+            _prepare_graph(self)
+            self._update_in_graph()
+
+    def _update_in_graph(self) -> None:
+        step, phase, acts, rate = self._schedule.advance(
+            self._step, self._schedule_phase, self._rate
+        )
+        _follow(
+            self._to_average,
+            self._averaged_sources,
+            self._to_copy,
+            self._copied_sources,
+            acts,
+            rate,
+        )
+        ops.assign(self._step, step)
+        ops.assign(self._schedule_phase, phase)
 
     def _update_eagerly(self) -> None:
         self._require_live("update")
-        step, phase, acts, rate = self._schedule.advance(*self._counters(), 1)
+        self._require_own_weights()
+        step, phase, acts, rate = self._schedule.advance(*self._counters())
         if acts:
-            self._follow([t.live for t in self._tracked], acts, float(rate))
+            _follow(*self._shadows.pairs(), acts, float(rate))  # type: ignore[call-arg]
         self._set_counters(step, phase)
-
-    def _follow(self, sources: Any, acts: Any, rate: Any) -> None:
-        split = self._averaged_count
-        if split > 0:
-            average(self._shadows[:split], sources[:split], rate)
-        if split < len(sources):
-            copy_into(self._shadows[split:], sources[split:], acts)
 
     def _counters(self) -> tuple[int, int, float]:
         step, phase, rate = (p.asnumpy() for p in (self._step, self._schedule_phase, self._rate))
-        return int(step), int(phase), as_typed(rate)
+        return int(step), int(phase) % SWAPPED, as_typed(rate)
 
     def _set_counters(self, step: int, phase: int) -> None:
-        values = (Tensor(np.int32(step)), Tensor(np.int32(phase)))
+        marked = phase + SWAPPED * (self._put_aside is not None)
+        values = (Tensor(np.int32(self._schedule.stored_step(step))), Tensor(np.int32(marked)))
         copy_into((self._step, self._schedule_phase), values)
 
     def get_current_decay(self) -> float:
@@ -133,20 +200,31 @@ class EMA(FullPrecision, nn.Cell):
 
     def copy_params_from_model_to_ema(self) -> None:
         self._require_live("copy_params_from_model_to_ema")
-        copy_into(self._shadows, [t.live for t in self._tracked])
+        self._shadows.copy_from_model()
+        self._has_lost_weights = False
 
     def _require_live(self, action: str) -> None:
         if self._put_aside is not None:
             raise RuntimeError(f"{action}() needs the live weights: call desynchronize() first")
 
+    def _require_own_weights(self) -> None:
+        if self._has_lost_weights:
+            raise RuntimeError(
+                f"{_SAVED_WHILE_SWAPPED}, or call copy_params_from_model_to_ema() to train on "
+                "from the average"
+            )
+
     def synchronize(self) -> None:
         """Sets the live weights aside, and puts the average in. A second call does nothing."""
         if self._put_aside is not None:
             return
-        self._put_aside = [_snapshot(t.live) for t in self._tracked]
+        self._shadows.follow_model()
+        tensors, shadows = list(self._shadows.of), list(self._shadows.of.values())
+        step, phase, _ = self._counters()
         try:
-            write(self._is_live, 0)
-            overwrite(self._tracked, self._shadows)
+            self._put_aside = [snapshot(t.live) for t in tensors]
+            self._set_counters(step, phase)
+            overwrite(tensors, shadows)
         except BaseException:
             self.desynchronize()
             raise
@@ -154,8 +232,8 @@ class EMA(FullPrecision, nn.Cell):
     def desynchronize(self) -> None:
         """Puts the live weights back, if they are aside."""
         if self._put_aside is not None:
-            overwrite(self._tracked, self._put_aside)
-            write(self._is_live, 1)
+            overwrite(list(self._shadows.of), self._put_aside)
+            write(self._schedule_phase, self._counters()[1])
             self._put_aside = None
 
     @contextmanager
@@ -170,63 +248,59 @@ class EMA(FullPrecision, nn.Cell):
                 self.desynchronize()
 
     def averaged_state(self) -> dict[str, Parameter]:
-        """A copy of the averaged model's state, under its own names. Shadows stay float32."""
-        shadows = dict(zip(self._tracked, self._shadows))
-        return {
-            t.name: Parameter(_snapshot(shadows.get(t, t.live)), t.name, t.is_trained)
-            for t in self._tensors
-        }
+        """A copy of the averaged model's state, under its own names. Shadows keep their dtype."""
+        return self._shadows.averaged_state()
 
-    def load_averaged_state(self, state: Mapping[str, Any], step: int | None = None) -> None:
-        """Takes shadows named as in the model, or `<prefix>.<name>` or `ema.<name>`, which win.
+    def load_averaged_state(
+        self, state: Mapping[str, Any], step: int | Tensor | None = None
+    ) -> None:
+        """Takes shadows named `<prefix>.<name>`, `ema.<name>`, `ema..<name>` or as in the model.
 
         Without a `step` they count as past the copying and the warm-up.
         """
         self._require_live("load_averaged_state")
-        counters = (self._counters()[0], STEADY)
-        if step is not None:
-            counters = (step, self._schedule.phase_at(step))
-        names = [t.name for t in self._tracked]
-        # One prefix for all, so that a missing shadow never passes as the live weight beside it.
-        prefixes = (f"{self._prefix}.", "ema.")
-        prefix = next((p for p in prefixes if any(p + name in state for name in names)), "")
-        values = [state.get(prefix + name) for name in names]
-        faults = [_fault(prefix + name, *pair) for name, *pair in zip(names, values, self._shadows)]
-        if any(faults):
-            raise ValueError(f"state cannot be loaded: {'; '.join(filter(None, faults))}")
-        loaded = [cast(Tensor(value), shadow.dtype) for value, shadow in zip(values, self._shadows)]
-        copy_into(self._shadows, loaded)
-        self._set_counters(*counters)
+        count = self._counters()[0] if step is None else _as_step(step)
+        self._shadows.load(state)
+        self._set_counters(count, STEADY if step is None else self._schedule.phase_at(count))
+        self._has_lost_weights = False
+
+    def _is_untouched(self) -> bool:
+        """Whether it has neither stepped nor been loaded."""
+        return self._counters()[:2] == (0, self._schedule.phase_at(0))
 
 
-def _tracked(
-    tensors: list[ModelTensor], ignore_names: Iterable[str] | None, buffers: str
-) -> list[ModelTensor]:
-    """Those that get a shadow, trained ones first."""
-    ignored = {ignore_names} if isinstance(ignore_names, str) else set(ignore_names or ())
-    if unknown := ignored - {t.name for t in tensors}:
-        raise ValueError(f"ignore_names holds names that the model lacks: {sorted(unknown)}")
-    kept = [t for t in tensors if t.name not in ignored and (t.is_trained or buffers != "ignore")]
-    if not kept:
-        raise ValueError("model has no tensor to average")
-    return sorted(kept, key=lambda t: not t.is_trained)
+@staged
+def _prepare_graph(ema: EMA) -> bool:
+    """Leaves the model's present tensors where the compiler reads them."""
+    require_whole_weights("EMA")
+    ema._require_own_weights()
+    names = ("_to_average", "_averaged_sources", "_to_copy", "_copied_sources")
+    with compiling(False):
+        hold(ema, **dict(zip(names, ema._shadows.pairs())))
+    return True
 
 
-def _widened(tensor: Tensor) -> np.ndarray:
-    values: np.ndarray = tensor.asnumpy()
-    return values if tensor.dtype in check.INTEGERS else values.astype(np.float32)
+def _follow(
+    to_average: Any, averaged_sources: Any, to_copy: Any, copied_sources: Any, acts: Any, rate: Any
+) -> None:
+    if len(to_average) > 0:
+        average(to_average, averaged_sources, rate)
+    if len(to_copy) > 0:
+        copy_into(to_copy, copied_sources, acts)
 
 
-def _snapshot(tensor: Tensor) -> Tensor:
-    """A copy in the host's memory."""
-    return Tensor(tensor.asnumpy().copy())
+def _as_step(step: int | Tensor) -> int:
+    return check.count("step", step.item() if isinstance(step, Tensor) else step, 0)
 
 
-def _fault(key: str, value: Any, shadow: Parameter) -> str | None:
-    if value is None:
-        return f"{key} is missing"
-    if not isinstance(value, (ms.Tensor, np.ndarray)):
-        return f"{key} is a {type(value).__name__}, not a Tensor"
-    if tuple(value.shape) != shadow.shape:
-        return f"{key} has shape {tuple(value.shape)}, not {shadow.shape}"
-    return None
+def _require_unchanged(name: str, value: Any, current: Any) -> None:
+    if value != current:
+        raise AttributeError(f"{name} is built into compiled steps: pass it to the constructor")
+
+
+def warn_of_shared_prefix(ema: EMA) -> None:
+    warnings.warn(
+        f"two EMAs have the prefix {ema._prefix!r}, so a checkpoint keeps only one of them. "
+        "Give each a prefix of its own",
+        stacklevel=2,
+    )

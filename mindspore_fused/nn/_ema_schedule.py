@@ -16,6 +16,9 @@ from mindspore_fused.ops import _checks as check
 
 # The phases. Checkpoints store these numbers.
 COPYING, WARMING_UP, STEADY = 0, 1, 2
+SWAPPED = 3  # Added to the phase while the model holds the average.
+
+LAST_STEP = 2**31 - 1  # From there the count goes round one period of `update_every`.
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
@@ -47,7 +50,7 @@ class Schedule:
     ) -> None:
         check.require_one_of("warmup", warmup, ("power", "exponential", "tensorflow", None))
         self.warmup = warmup
-        self.every = check.count("update_every", update_every, 1)
+        self.every = min(check.count("update_every", update_every, 1), LAST_STEP)
         self.copies = update_after_step is not None
         self.after = check.count("update_after_step", update_after_step, 0) if self.copies else -1
         self.inv_gamma = check.number("inv_gamma", inv_gamma)
@@ -60,6 +63,10 @@ class Schedule:
         """The phase of an unbroken run after `step` updates."""
         last_action = check.count("step", step, 0) // self.every * self.every
         return WARMING_UP if last_action > self.after else COPYING
+
+    def stored_step(self, step: int) -> int:
+        """The count after `step` updates."""
+        return step if step <= LAST_STEP else LAST_STEP - (LAST_STEP - step) % self.every
 
     def rate(self, step: Any, phase: Any, slowest: Any) -> Any:
         """The rate of averaging at `step`. `slowest` is `1 - beta`."""
@@ -76,9 +83,10 @@ class Schedule:
             rate = _at_least(9 / (10 + t), slowest)
         return _where(phase == STEADY, slowest, rate)
 
-    def advance(self, step: Any, phase: Any, slowest: Any, is_live: Any) -> tuple[Any, ...]:
+    def advance(self, step: Any, phase: Any, slowest: Any) -> tuple[Any, ...]:
         """One update's new step and phase, whether it acts (1 or 0), and its rate."""
-        step = step + is_live
+        is_live = 1 - phase // SWAPPED
+        step = _where(step == LAST_STEP, step - is_live * self.every, step) + is_live
         acts = _where(step % self.every == 0, is_live, is_live * 0)
         is_copying = phase == COPYING
         rate = _where(is_copying, slowest * 0 + 1, self.rate(step, phase, slowest))

@@ -65,6 +65,7 @@ class ParamGroup(UserDict):
     def __init__(self, params: list[Parameter], settings: dict[str, _Setting]) -> None:
         super().__init__()
         self.data.update(params=params, **settings)
+        self._built_with = {key: self[key] for key in settings}  # For a schedule that resumes.
         self.shared: set[str] = set()  # Settings that are one value for several groups.
 
     def __getitem__(self, key: str) -> Any:

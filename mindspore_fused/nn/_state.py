@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import weakref
 from functools import cache
-from typing import Any
+from typing import Any, Callable
 
 import mindspore as ms
 import numpy as np
@@ -13,25 +15,56 @@ from mindspore_fused._runtime import staged
 from mindspore_fused.ops._copy import copy_into
 
 
+class _State:
+    """A Parameter of ours. Loading keeps it where it is, and no enclosing Cell can rename it."""
+
+    name: Any
+    shape: tuple[int, ...]
+    asnumpy: Callable[[], np.ndarray]
+    # Gets each value that is loaded, and returns the one to keep.
+    on_load: weakref.WeakMethod[Callable[[int], int]] | None = None
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> Any:
+        """Stock's would take over the memory of `data`, which a checkpoint's dict shares with all
+        that is loaded from it, and leave functions under `ms.jit` on the old memory."""
+        if isinstance(data, (int, float)):
+            data = np.full(self.shape, data)
+        if not isinstance(data, (Tensor, np.ndarray)):
+            raise TypeError(f"{self.name} takes a Tensor or a number, not {type(data).__name__}")
+        if data.shape != self.shape and not data.size == math.prod(self.shape) == 1:
+            raise ValueError(f"{self.name} has shape {self.shape}, not {data.shape}")
+        if self.on_load and (check := self.on_load()):
+            data = np.array(check(int(data.item())))
+        copy_into((self,), (copy_for(self, data),))
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return state, (self.name, self.asnumpy())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
+        return state(self.name, self.asnumpy())
+
+
 @cache
-def _with_fixed_name(base: Any) -> type:
-    class FixedName(base):
-        name = property(base.name.fget, lambda self, name: None)
-
-        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            return state, (self.name, self.asnumpy())
-
-        def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
-            return state(self.name, self.asnumpy())
-
-    return FixedName
+def _state_class(base: Any) -> type:
+    return type("State", (_State, base), {"name": property(base.name.fget, lambda self, _: None)})
 
 
 def state(name: str, values: np.ndarray | np.generic) -> Parameter:
-    """An untrained Parameter whose checkpoint key no enclosing Cell can change."""
+    """An untrained Parameter that is loaded in place, under a key that nothing can change."""
     parameter = Parameter(Tensor(np.array(values)), name, requires_grad=False)
-    parameter.__class__ = _with_fixed_name(parameter.__class__)
+    parameter.__class__ = _state_class(parameter.__class__)
     return parameter
+
+
+def is_state(tensor: Tensor) -> bool:
+    return isinstance(tensor, _State)
+
+
+def copy_for(parameter: Parameter, value: Tensor | np.ndarray) -> Tensor:
+    """A copy of `value` with the Parameter's dtype and shape."""
+    values = value.asnumpy() if isinstance(value, Tensor) else value
+    return Tensor(values.astype(ms.dtype_to_nptype(parameter.dtype)).reshape(parameter.shape))
 
 
 def hold(cell: nn.Cell, **values: Any) -> None:

@@ -22,7 +22,13 @@ from mindspore_fused._runtime import (
 )
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._global_norm import global_norm, total_dot
-from mindspore_fused.ops._groups import in_groups, is_cut
+from mindspore_fused.ops._list_results import (
+    has_0d_in_graph,
+    in_groups,
+    is_cut,
+    shaped_like,
+    with_an_axis,
+)
 from mindspore_fused.ops._precision import (
     LIMIT,
     cast,
@@ -50,6 +56,8 @@ def clip_by_global_norm(
 
 def _clipped(x: Sequence[Tensor], clip_norm: float | Tensor) -> tuple[Tensor, ...]:
     op, count, constant = _plan(x, clip_norm)
+    if has_0d_in_graph(op, x):
+        return tuple(_for_each(shaped_like, _clipped(_for_each(with_an_axis, x), clip_norm), x))
     limit = setting(constant, clip_norm, settings_dtype(op, x))
     if op is None or not is_cut(len(x)):
         return tuple(dispatch(op, _fallback, count, *x, limit)[: len(x)])

@@ -28,7 +28,7 @@ from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar
 def global_norm(x: Sequence[Tensor]) -> Tensor:
     """`sqrt(sum((t * t).sum() for t in x))`, as a 0-d float32 Tensor that stays on the device."""
     op, count = _plan(x)
-    return dispatch(op, _fallback, count, *x)[0]
+    return dispatch(op, _fallback, count, *x)[0].reshape(())
 
 
 @staged
@@ -73,7 +73,7 @@ def _input_gradient(norm: Tensor, dnorm: Tensor, x: Tensor) -> Tensor:
 def _bprop(*args: Any) -> Any:
     """dx = x / norm * dnorm, in pure ops."""
     count, x, outputs, gradients = args[0], args[1:-2], args[-2], args[-1]
-    norm, dnorm = outputs[0], gradients[0]
+    norm, dnorm = outputs[0].reshape(()), gradients[0].reshape(())
     divisor = ops.select(norm == 0, scalar_as(1.0, ms.float32), norm)
     return (no_gradient(count), *_for_each(partial(_input_gradient, divisor, dnorm), x))
 

@@ -27,8 +27,8 @@ from mindspore_fused._runtime import (
     without_amp,
 )
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._groups import in_groups
 from mindspore_fused.ops._lars_fallback import fallback_scale, fallback_update
+from mindspore_fused.ops._list_results import has_0d_in_graph, in_groups, shaped_like, with_an_axis
 from mindspore_fused.ops._precision import scalar_as, setting, settings_dtype
 
 _UPDATE, _SCALE = Kernel(LARS_UPDATE), Kernel(LARS_SCALE)
@@ -91,6 +91,9 @@ def lars_scale(
 
     def scale(first: int, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Any:
         op, count = _plan_scale(weights, gradients), len(weights)
+        if has_0d_in_graph(op, weights):
+            lists = [_for_each(with_an_axis, tensors) for tensors in (weights, gradients)]
+            return _for_each(shaped_like, scale(first, *lists), gradients)
         own = [_part(values, first, count) for values in settings[:2]]
         checked = _checked(count, settings_dtype(op, weights, gradients), *own, *settings[2:])
         chosen = _adapt_part(adapt, first, count)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 from mindspore import Tensor
@@ -11,16 +14,68 @@ from mindspore.train import Callback, RunContext
 
 from mindspore_fused.nn import EMA
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.train._skipped_steps import StepWatcher
+from mindspore_fused.train._stock_checkpoints import (
+    resume_from,
+    save_after,
+    save_with,
+    savers_among,
+)
+
+
+def run_value(run_context: RunContext | None, name: str) -> Any:
+    """None if a loop of the user's own, which calls the callback, does not give it."""
+    return getattr(run_context.original_args(), name, None) if run_context else None
+
+
+def epochs_done(run_context: RunContext | None) -> int:
+    """At the start of an epoch. They include `Model.train`'s `initial_epoch`."""
+    return int(run_value(run_context, "cur_epoch_num") or 1) - 1
 
 
 class EMACallback(Callback):
-    """Calls `ema.update()` after each step."""
+    """Calls `ema.update()` after each step that the optimizer took.
+
+    A ModelCheckpoint in the same run saves the EMA too, and a run that is resumed from one of its
+    files gets the EMA back.
+    """
+
+    _watcher: StepWatcher | None = None
 
     def __init__(self, ema: EMA) -> None:
         if not isinstance(ema, EMA):
             raise TypeError(f"ema must be a mindspore_fused.nn.EMA, not {type(ema).__name__}")
         self.ema = ema
         self._last_step = 0
+        self._undo = ExitStack()  # Of what the run has changed in other callbacks.
+
+    def on_train_begin(self, run_context: RunContext) -> None:
+        if self._join_run(run_context) and self.ema._is_untouched():
+            warnings.warn(
+                "the optimizer has taken steps, but the average starts anew. To resume it, load "
+                "the checkpoint into the EMA too: ms.load_checkpoint(file, ema)",
+                stacklevel=2,
+            )
+
+    def _join_run(self, run_context: RunContext) -> bool:
+        """Returns whether the run continues an earlier one."""
+        network = run_value(run_context, "train_network")
+        if network is None:
+            return False
+        self._watcher = StepWatcher(network, self.ema.online_model.trainable_params())
+        callbacks = list(run_value(run_context, "list_callback") or ())
+        savers = savers_among(callbacks)
+        save_with(savers, self.ema, network, self._undo)
+        averaging = [callback for callback in callbacks if isinstance(callback, EMACallback)]
+        if averaging[-1:] == [self] and (early := savers_among(callbacks[: callbacks.index(self)])):
+            save_after(self, early, self._undo)
+        is_resumed = self._watcher.steps_taken() > 0
+        if self.ema._is_untouched() and (is_resumed or not self._watcher.can_count):
+            resume_from(savers, self.ema, network)
+        return is_resumed
+
+    def __exit__(self, *error: Any) -> None:
+        self._undo.__exit__(*error)
 
     def on_train_epoch_begin(self, run_context: RunContext) -> None:
         self._last_step = run_context.original_args().cur_step_num
@@ -35,9 +90,12 @@ class EMACallback(Callback):
                 "dataset_sink_mode=False or sink_size=1, or call ema.update() in the train cell"
             )
         self._last_step = step
+        if self._watcher:
+            self._watcher.begin()
 
     def on_train_step_end(self, run_context: RunContext) -> None:
-        self.ema.update()
+        if not (self._watcher and self._watcher.was_skipped(run_value(run_context, "net_outputs"))):
+            self.ema.update()
 
 
 class LossMonitor(Callback):
@@ -64,6 +122,7 @@ class LossMonitor(Callback):
 
     def on_train_epoch_begin(self, run_context: RunContext) -> None:
         self._last_step = run_context.original_args().cur_step_num
+        self._epoch = self._epoch or epochs_done(run_context)
 
     def on_train_epoch_end(self, run_context: RunContext) -> None:
         self._epoch += 1

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
-import tempfile
-import warnings
-from pathlib import Path
 from typing import Any
 
 import mindspore as ms
 from mindspore import communication, nn
 from mindspore.train import Model, RunContext
 
+from mindspore_fused._runtime import Extents, extent, forget_graphs, why_unwritable
 from mindspore_fused.nn import EMA
-from mindspore_fused.nn._model_tensors import model_tensors, overwrite
+from mindspore_fused.nn._model_tensors import model_tensors, overwrite, snapshot
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.train._callbacks import EMACallback
-
-Score = dict[str, float]  # epoch, loss, top1, top5
-
-_SCORES = "ema_scores.json"
-_SCORES_FORMAT = 1
+from mindspore_fused.train._callbacks import EMACallback, epochs_done, run_value
+from mindspore_fused.train._run_files import RunFiles, Score, Scores
 
 
 class EmaEvalCallBack(EMACallback):
@@ -29,7 +22,8 @@ class EmaEvalCallBack(EMACallback):
 
     `best`, `best_ema` and `top_ema` (the ten best epochs) rank by top-1 accuracy. Rank 0 writes
     `ema_best.ckpt`, and every `save_epoch` epochs `ema-<epoch>.ckpt`, `ema_last.ckpt` and
-    `last.ckpt`. Given a `start_epoch`, it continues from the files in `directory`.
+    `last.ckpt`. Given a `start_epoch`, or `Model.train` an `initial_epoch`, it continues from the
+    files in `directory`.
     """
 
     def __init__(
@@ -56,53 +50,62 @@ class EmaEvalCallBack(EMACallback):
         self._dataset, self._sinks = eval_dataset, dataset_sink_mode
         self._save_every = check.count("save_epoch", save_epoch, 1)
         self._epoch = check.count("start_epoch", start_epoch, 0)
-        self._directory = Path(directory)
+        self._files = RunFiles(directory)
         self._has_begun = False
-        self.best: Score | None = None
-        self.best_ema: Score | None = None
-        self.top_ema: list[Score] = []
+        self._keep(Scores())
         if ema_network is not None:
             _require_twin(network, ema_network)
 
+    def _keep(self, scores: Scores) -> None:
+        self.best, self.best_ema = scores.best, scores.best_ema
+        self.top_ema, self.ema_accuracy = scores.top_ema, scores.ema_accuracy
+        self.best_accuracy, self.best_epoch = _accuracy_and_epoch(scores.best)
+        self.best_ema_accuracy, self.best_ema_epoch = _accuracy_and_epoch(scores.best_ema)
+
     def on_train_begin(self, run_context: RunContext) -> None:
+        self._join_run(run_context)
         if not self._has_begun:
-            self.ema.copy_params_from_model_to_ema()  # Weights may have been loaded meanwhile.
+            if self.ema._is_untouched():
+                self.ema.copy_params_from_model_to_ema()  # Weights may have been loaded meanwhile.
             if self._epoch > 0:
-                self._resume()
+                self._resume(run_context)
         self._has_begun = True
 
-    def _resume(self) -> None:
-        paths = [
-            self._directory / name for name in (f"ema-{self._epoch - 1}.ckpt", "ema_last.ckpt")
-        ]
-        found = next(filter(Path.exists, paths), None)
-        if found != paths[0]:
-            instead = found or "the network's weights"
-            warnings.warn(f"{paths[0]} is missing: the average starts from {instead}", stacklevel=2)
-        if found:
-            self.ema.load_averaged_state(ms.load_checkpoint(str(found)))
-        if (path := self._directory / _SCORES).exists():
-            scores = json.loads(path.read_text())
-            if scores.get("format") != _SCORES_FORMAT:
-                raise ValueError(f"{path} has format {scores.get('format')}, not {_SCORES_FORMAT}")
-            self.best, self.best_ema = scores["best"], scores["best_ema"]
-            self.top_ema = scores["top_ema"]
+    def on_train_epoch_begin(self, run_context: RunContext) -> None:
+        super().on_train_epoch_begin(run_context)
+        if self._epoch == 0 and epochs_done(run_context) > 0:  # Only now is initial_epoch known.
+            self._epoch = epochs_done(run_context)
+            self._resume(run_context)
+        if _is_first_worker():
+            self._files.prepare()
+
+    def _resume(self, run_context: RunContext) -> None:
+        self._keep(self._files.load_scores())
+        if self.ema.step == 0:  # Else it came from a checkpoint, along with the weights.
+            self._files.load_average(self.ema, self._epoch - 1)
+            if (network := run_value(run_context, "train_network")) is not None:
+                self._files.check_weights(network, self._epoch - 1)
 
     def on_train_epoch_end(self, run_context: RunContext) -> None:
         live, averaged = self._evaluate(self._network), self._evaluate_average()
-        self.best = max(self.best or live, live, key=_top1)
-        self.best_ema = max(self.best_ema or averaged, averaged, key=_top1)
+        best = max(self.best or live, live, key=_top1)
+        best_ema = max(self.best_ema or averaged, averaged, key=_top1)
         earlier = [score for score in self.top_ema if score["epoch"] != self._epoch]
-        self.top_ema = sorted([*earlier, averaged], key=_top1, reverse=True)[:10]
-        if not communication.GlobalComm.INITED or communication.get_rank() == 0:
-            for name, score, best in (("", live, self.best), ("EMA ", averaged, self.best_ema)):
+        top = sorted([*earlier, averaged], key=_top1, reverse=True)[:10]
+        scores = Scores(best, best_ema, top, {**self.ema_accuracy, self._epoch: _top1(averaged)})
+        self._keep(scores)
+        if _is_first_worker():
+            for name, score, record in (("", live, best), ("EMA ", averaged, best_ema)):
                 print(
                     f"epoch: {self._epoch}, {name}loss: {score['loss']:.6g}, "
                     f"top-1: {score['top1']:.4f}, top-5: {score['top5']:.4f}, "
-                    f"best top-1: {best['top1']:.4f} at epoch {best['epoch']}",
+                    f"best top-1: {record['top1']:.4f} at epoch {record['epoch']}",
                     flush=True,
                 )
-            self._save(run_context.original_args().train_network, self.best_ema is averaged)
+            is_due = (self._epoch + 1) % self._save_every == 0
+            network = run_context.original_args().train_network if is_due else None
+            average = self.ema.averaged_state()
+            self._files.save(average, scores, best_ema is averaged, self._epoch, network)
         self._epoch += 1
 
     def _evaluate(self, cell: nn.Cell) -> Score:
@@ -118,32 +121,29 @@ class EmaEvalCallBack(EMACallback):
         if self._ema_network is None:
             with self.ema.averaged():
                 return self._evaluate(self._network)
+        _set_apart(self._ema_network, self._network)
         overwrite(model_tensors(self._ema_network), list(self.ema.averaged_state().values()))
         return self._evaluate(self._ema_network)
 
-    def _save(self, train_network: nn.Cell, is_best: bool) -> None:
-        average = self.ema.averaged_state()
-        files: dict[str, Any] = {"ema_best.ckpt": average} if is_best else {}
-        if (self._epoch + 1) % self._save_every == 0:
-            files |= {f"ema-{self._epoch}.ckpt": average, "ema_last.ckpt": average}
-            files["last.ckpt"] = train_network  # Last, so that its average is always there.
-        scores = {"best": self.best, "best_ema": self.best_ema, "top_ema": self.top_ema}
 
-        self._directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=self._directory) as staging:
-            for name, content in files.items():
-                ms.save_checkpoint(content, str(Path(staging, name)))
-            Path(staging, _SCORES).write_text(json.dumps({"format": _SCORES_FORMAT, **scores}))
-            for name in (*files, _SCORES):
-                os.replace(Path(staging, name), self._directory / name)
+def _is_first_worker() -> bool:
+    return not communication.GlobalComm.INITED or communication.get_rank() == 0
+
+
+class _Top5(ms.train.Top5CategoricalAccuracy):
+    """Stock's fails on fewer than five classes."""
+
+    def update(self, *inputs: Any) -> None:
+        self.k = min(5, inputs[0].shape[-1])
+        super().update(*inputs)
 
 
 def _metrics() -> dict[str, Any]:
-    return {
-        "loss": ms.train.Loss(),
-        "top1": ms.train.Top1CategoricalAccuracy(),
-        "top5": ms.train.Top5CategoricalAccuracy(),
-    }
+    return {"loss": ms.train.Loss(), "top1": ms.train.Top1CategoricalAccuracy(), "top5": _Top5()}
+
+
+def _accuracy_and_epoch(score: Score | None) -> tuple[float, int]:
+    return (score["top1"], int(score["epoch"])) if score else (0.0, 0)
 
 
 def _top1(score: Score) -> float:
@@ -156,3 +156,20 @@ def _require_twin(network: nn.Cell, ema_network: nn.Cell) -> None:
         raise ValueError("ema_network must have the same tensors as network, in the same order")
     if set(map(id, live)) & set(map(id, twin)):
         raise ValueError("ema_network shares tensors with network. Pass a separate copy, or None")
+
+
+def _set_apart(twin: nn.Cell, network: nn.Cell) -> None:
+    """Gives the twin memory of its own. Two models that are loaded from one dict share theirs."""
+    taken, has_moved = Extents(), False
+    for tensor in model_tensors(network):
+        if not taken.overlapping(own := extent(tensor.live)):
+            taken.add(own, tensor)
+    for tensor in model_tensors(twin):
+        if why_unwritable(tensor.live) or taken.overlapping(extent(tensor.live)):
+            has_moved = True
+            if tensor.parameter is None:
+                setattr(tensor.owner, tensor.attribute, snapshot(tensor.live))
+            else:
+                tensor.parameter.set_data(snapshot(tensor.live))
+    if has_moved:
+        forget_graphs([twin])

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from numbers import Real
+from typing import Any, Callable
 
+import mindspore as ms
 from mindspore import Parameter, Tensor
 
+from mindspore_fused.nn._param_groups import ParamGroup
 from mindspore_fused.nn._state import as_typed, write
 from mindspore_fused.ops import _checks as check
 
@@ -33,11 +38,9 @@ class _Curve:
         return self.final + (self.base - self.final) * remaining
 
 
-def _curve(warmup: int, flat: int, total: int, current: Any, *given: float | None) -> _Curve:
+def _curve(warmup: int, flat: int, total: int, init: Any, base: Any, final: Any) -> _Curve:
     least = check.count("warmup_iters", warmup, 0) + check.count("flat_iters", flat, 0)
     check.count("total_iters", total, least)
-    init, base, final = given
-    base = _number(current) if base is None else base
     values = {"init_value": init, "base_value": base, "final_value": final}
     checked = [
         check.number(name, base if v is None else v, -math.inf) for name, v in values.items()
@@ -45,10 +48,44 @@ def _curve(warmup: int, flat: int, total: int, current: Any, *given: float | Non
     return _Curve(warmup, flat, total, *checked)
 
 
+def _default_base(
+    key: str, held: Any, built_with: Any, step: int, curve: Callable[[float], _Curve]
+) -> Any:
+    """The current value, unless a checkpoint has put this schedule's own value at `step` there."""
+    current, can_be_loaded = _number(held), built_with is not None or isinstance(held, Parameter)
+    first = _number(built_with)
+    if check.count("step_init", step, -1) < 0 or not can_be_loaded or _is_near(current, first):
+        return current
+    if isinstance(first, Real) and _is_near(current, curve(float(first)).at(step)):
+        return first
+    warnings.warn(
+        f"the schedule resumes with {key}'s current value, {current}, as its base. If that came "
+        "from a checkpoint, the schedule has moved it already: pass base_value",
+        stacklevel=3,
+    )
+    return current
+
+
+def _is_near(value: Any, other: Any) -> bool:
+    """To within float32's rounding."""
+    return isinstance(other, Real) and math.isclose(value, other, rel_tol=2e-7)
+
+
+def _built_with(owner: Any, key: str) -> Any:
+    """What the constructor was given for `key`, where the owner keeps that."""
+    for record in ("_built_with", "defaults", "init_params"):  # Ours, and MindSpore's two.
+        if isinstance(given := getattr(owner, record, None), dict) and key in given:
+            return given[key]
+    return None
+
+
 def _number(held: Any) -> Any:
     if isinstance(held, (tuple, list)):
         return _number(held[0])
-    return as_typed(held.asnumpy().item()) if isinstance(held, Tensor) else held
+    if not isinstance(held, Tensor):
+        return held
+    value = held.asnumpy().item()
+    return value if held.dtype == ms.float64 else as_typed(value)
 
 
 def _updated(held: Any, value: float) -> Any:
@@ -94,9 +131,11 @@ class PlainCosineScheduler(_Scheduler):
     ) -> None:
         if not hasattr(klass, key):
             raise ValueError(f"key {key!r} is no attribute of {type(klass).__name__}")
-        values = (init_value, base_value, final_value)
-        curve = _curve(warmup_iters, 0, total_iters, getattr(klass, key), *values)
-        super().__init__([curve], step_init)
+        curve = partial(_curve, warmup_iters, 0, total_iters, init_value, final=final_value)
+        if base_value is None:
+            held, built_with = getattr(klass, key), _built_with(klass, key)
+            base_value = _default_base(key, held, built_with, step_init, curve)
+        super().__init__([curve(base_value)], step_init)
         self.klass, self.key = klass, key
 
     def step(self) -> None:
@@ -139,9 +178,11 @@ class CosineScheduler(_Scheduler):
                 raise ValueError(f"key {key!r} is not in group {i}, or follows a schedule there")
             init, base = group.get(f"{key}_init", init_value), group.get(f"{key}_base", base_value)
             final = final_value if overwrite else group.get(f"{key}_final", final_value)
-            curves.append(
-                _curve(warmup_iters, flat_iters, total_iters, group[key], init, base, final)
-            )
+            curve = partial(_curve, warmup_iters, flat_iters, total_iters, init, final=final)
+            if base is None:
+                built_with = _built_with(group if isinstance(group, ParamGroup) else optimizer, key)
+                base = _default_base(key, group[key], built_with, step_init, curve)
+            curves.append(curve(base))
         super().__init__(curves, step_init)
         self.optimizer, self.key = optimizer, key
 

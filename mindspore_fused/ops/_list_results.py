@@ -1,7 +1,4 @@
-"""Cuts a compiled op that returns a long list into several.
-
-MindSpore's compile time grows with the square of one op's outputs: 30 seconds for 3,000.
-"""
+"""What a graph needs of an op that returns a list."""
 
 from __future__ import annotations
 
@@ -10,9 +7,9 @@ from typing import Any, Callable
 
 from mindspore import Tensor
 
-from mindspore_fused._runtime import is_eager, staged
+from mindspore_fused._runtime import Choice, is_eager, staged
 
-MOST_OUTPUTS = 256
+MOST_OUTPUTS = 256  # Compile time grows with the square of one op's outputs.
 
 
 @staged
@@ -37,3 +34,17 @@ def in_groups(
 def _middle(length: int) -> int:
     groups = -(-length // MOST_OUTPUTS)
     return groups // 2 * MOST_OUTPUTS
+
+
+@staged
+def has_0d_in_graph(op: Choice, tensors: Any) -> bool:
+    """With a 0-d output, a kernel cannot be in a graph that returns a dict. See AotBackend."""
+    return op is not None and not is_eager() and any(not tensor.shape for tensor in tensors)
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    return x.reshape(1) if x.shape == () else x
+
+
+def shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    return y.reshape(()) if x.shape == () else y
