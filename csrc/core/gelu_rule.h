@@ -5,8 +5,7 @@
 // Working there avoids the cancellation in 1 + erf(x) and 1 + tanh(x) for negative x, and the tail
 // underflows to an exact 0, which gives the right limits at infinity.
 //
-// `Math` supplies abs(v), min(v, limit) that keeps a NaN, reciprocal(v), and exp(v) for v <= 0 that
-// flushes to 0 what float32 cannot hold in a normal number.
+// `Math` supplies abs(v), min(v, limit) that keeps a NaN, reciprocal(v), and exp(v) for v <= 0.
 #pragma once
 
 #include "core/rule.h"
@@ -26,10 +25,11 @@ MSF_RULE void horner(V& p, const V& x, Coefficients... c) {
 }
 
 struct ErfForm {
-  // A minimax fit of cdf(-a) * exp(a^2 / 2) on [0, 14], with a relative error of 1.5e-7.
+  // A minimax fit of cdf(-a) * exp(a^2 / 2) on [0, 14], with a relative error of 2e-7.
+  // In float32 it adds up to exactly 0.5 at a = 0.
   static constexpr float kShrink = 0.3f, c1 = 0.119629302f, c2 = 0.120753905f, c3 = 0.0999138015f,
                          c4 = 0.128560637f, c5 = -0.0536818413f, c6 = 0.206351632f,
-                         c7 = -0.157202049f, c8 = 0.0356745406f;
+                         c7 = -0.157202244f, c8 = 0.0356747918f;
   static constexpr float kPeak = 0.39894228f;
 
   // fit = c1 * t + ... + c8 * t^8, for t = 1 / (1 + kShrink * a).
@@ -77,7 +77,7 @@ struct TanhForm {
   }
 };
 
-constexpr float kGeluSaturation = 14.0f;  // Both tails are 0 from here on.
+constexpr float kGeluSaturation = 15.0f;  // Both tails are 0 from here on, even with denormals.
 
 template <class Form, class Math, class V>
 MSF_INLINE V gelu(V x) {

@@ -77,11 +77,14 @@ void backward_row(const T* x, const T* dy, const T* dsum, const float* weight, O
   const Moments moments(mean, sum.total(), squares.total(), n, eps);
   const float g_mean = g_sum.total() / n;
   const float gz_mean = (gd_sum.total() / n - g_mean * moments.mean_error) * moments.inverse_std;
+  // A row of one value has no gradient. There a fused multiply-add would leave the rounding error
+  // of g in g - mean(g), and 1 / sqrt(eps) would magnify it.
+  const float gain = n == 1 ? 0 : moments.inverse_std;
   for_each_vector(n, [&](int64_t i, auto count) {
     prefetch(x + i, n * sizeof(T));
     prefetch(dy + i, n * sizeof(T));
     const Vec z = moments.normalize(load(x + i, count)), incoming = load(dy + i, count);
-    Vec result = (incoming * load(weight + i) - g_mean - z * gz_mean) * moments.inverse_std;
+    Vec result = (incoming * load(weight + i) - g_mean - z * gz_mean) * gain;
     if (dsum) result += load(dsum + i, count);
     dx.put(i, result, count);
     store(dweight + i, load(dweight + i) + incoming * z);

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import mindspore_fused as msf
 from mindspore_fused import ops
 from tests import reference
-from tests.backends import OLD_CUDA
+from tests.backends import CPUS, FALLBACK, OLD_CUDA
 from tests.numeric import (
     ARITHMETIC,
     FLOATS,
@@ -201,6 +201,33 @@ def test_row_under_a_huge_finite_bias(backend, head, low):
         assert_close(attention(head(VALUES)), exact(head([[2, 3]])))
         (dv,) = gradients(attention, [head(VALUES)], head([[1, 1]]))
         assert_close(dv, np.full(dv.shape, 0.5))
+
+
+def one_open_key(dtype, keys):
+    """Attention to the last key alone, and its operands."""
+    rng, mask = np.random.default_rng(0), tensor(np.arange(keys) < keys - 1, ms.bool_)
+    operands = [normal(rng, (1, 2, length, 64), dtype) for length in (9, keys, keys)]
+    return lambda q, k, v: ops.attention(q, k, v, mask), operands
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("keys", [1, 150])
+def test_one_open_key_gives_exactly_its_value(backend, keys, dtype):
+    attention, (q, k, v) = one_open_key(dtype, keys)
+    with attending(backend, q, None, "Attention"):
+        assert (exact(attention(q, k, v)) == exact(v)[:, :, -1:]).all()
+
+
+# On matrix units dout . v and dout . out are added up in different orders, and round differently.
+@pytest.mark.parametrize("target", [FALLBACK, *CPUS], ids=lambda target: target.name)
+@pytest.mark.parametrize("keys", [1, 150])
+def test_one_open_key_passes_no_gradient_to_the_scores(target, keys):
+    attention, operands = one_open_key(ms.float32, keys)
+    dout = normal(np.random.default_rng(1), operands[0].shape)
+    with attending(target, dout, None, "AttentionGrad"):
+        dq, dk, _ = exact(gradients(attention, operands, dout))
+    assert not dq.any()
+    assert not dk.any()
 
 
 def test_one_key_leaves_later_gradients_right(backend):

@@ -81,6 +81,15 @@ def test_extremes(backend, form):
         assert_close(gradients(gelu, [x], tensor(np.ones(5)))[0], [1, 0, 0, 1, 1], scale=1e-30)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_exact_at_zero_and_in_the_tails(backend, form):
+    x = tensor([-np.inf, -20, 0, 20, np.inf])
+    gelu = partial(ops.gelu, approximate=form)
+    with backend.running("Gelu", "GeluGrad"):
+        assert exact(gelu(x)).tolist() == [0, 0, 0, 20, np.inf]
+        assert exact(gradients(gelu, [x], tensor(np.ones(5)))[0]).tolist() == [0, 0, 0.5, 1, 1]
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_nan_stays_in_its_place(backend, form, dtype):

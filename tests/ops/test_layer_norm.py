@@ -131,6 +131,37 @@ def test_constant_half_row_with_tiny_eps(backend, width):
         assert not exact(ops.layer_norm(x, width, eps=1e-12)).any()
 
 
+@pytest.mark.parametrize("width", [1, 3, 777, 8193])
+def test_constant_rows_give_exactly_the_bias(backend, width):
+    rng = np.random.default_rng(0)
+    x, dy = tensor(np.repeat(rng.normal(0, 100, (8, 1)), width, 1)), normal(rng, (8, width))
+    weight, bias = normal(rng, width), normal(rng, width)
+
+    def layer_norm(weight):
+        return ops.layer_norm(x, width, weight, bias, 1e-12)
+
+    with backend.running("LayerNorm", "LayerNormGrad"):
+        assert (exact(layer_norm(weight)) == exact(bias)).all()
+        assert not exact(gradients(layer_norm, [weight], dy)[0]).any()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_width_one_passes_no_gradient(backend, dtype):
+    rng = np.random.default_rng(0)
+    x, residual, dy, dsum = (normal(rng, (40, 1), dtype) for _ in range(4))
+    weight = tensor([1.1])
+
+    def plain(x):
+        return ops.layer_norm(x, 1, weight, None, 1e-12)
+
+    def after_a_sum(x):
+        return ops.residual_layer_norm(x, residual, weight, None, 1e-12)
+
+    with backend.running("LayerNorm", "ResidualLayerNorm", "LayerNormGrad"):
+        assert not exact(gradients(plain, [x], dy)[0]).any()
+        assert (exact(gradients(after_a_sum, [x], (dy, dsum))[0]) == exact(dsum)).all()
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_stays_in_its_row(backend, poison):
     x = np.random.default_rng(0).normal(size=(5, 13))
