@@ -13,6 +13,7 @@ from mindspore_fused import ops
 from mindspore_fused._runtime import is_eager, leaf_for_rewriting, shape_check, staged, without_amp
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._attention import attention_weights
+from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, compute_dtype
 
 _matmul, _bias_add = ms.ops.MatMul(transpose_b=True), ms.ops.BiasAdd()
@@ -60,7 +61,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         super().__init__(
             check.count("embed_dim", embed_dim, 1),
             check.count("num_heads", num_heads, 1),
-            dropout=check.number("dropout", dropout, 0, 1),
+            dropout=check.number("dropout", 0.0 if dropout is False else as_number(dropout), 0, 1),
             has_bias=has_bias,
             add_bias_kv=add_bias_kv,
             add_zero_attn=add_zero_attn,
@@ -83,6 +84,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
     ) -> tuple[Tensor, ...]:
+        _require_floats(query, key, value)
         _require_input("query", query.shape, query.ndim, self.embed_dim)
         _require_input("key", key.shape, query.ndim, self.kdim)
         check.require_shape("value", value.shape, (*key.shape[:-1], self.vdim))
@@ -147,6 +149,12 @@ class MultiheadAttention(nn.MultiheadAttention):
 
 def _are_one(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return query is key and key is value
+
+
+@staged
+def _require_floats(query: Any, key: Any, value: Any) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check.require_float(name, tensor)
 
 
 @shape_check

@@ -11,6 +11,7 @@ from mindspore_fused import ops
 from mindspore_fused._runtime import can_bypass, leaf_for_rewriting, staged
 from mindspore_fused.nn._attention import MultiheadAttention, linear
 from mindspore_fused.nn._layers import GELU, LayerNorm
+from mindspore_fused.ops._numbers import as_number
 
 
 @leaf_for_rewriting
@@ -38,7 +39,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             dim_feedforward=dim_feedforward,
             dropout=dropout,
             activation="gelu" if is_own else activation,  # Stock documents Cells, but refuses them.
-            layer_norm_eps=layer_norm_eps,
+            layer_norm_eps=as_number(layer_norm_eps),
             batch_first=batch_first,
             norm_first=norm_first,
             dtype=dtype,

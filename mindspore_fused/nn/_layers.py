@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from mindspore_fused import ops
-from mindspore_fused._runtime import leaf_for_rewriting, staged
+from mindspore_fused._runtime import leaf_for_rewriting, shape_check, staged
+from mindspore_fused.ops._numbers import as_number
 
 
 # A subclass of the stock Cell, which is what amp keeps in float32.
@@ -33,32 +35,37 @@ class LayerNorm(nn.LayerNorm):
             begin_params_axis=begin_params_axis,
             gamma_init=gamma_init,
             beta_init=beta_init,
-            epsilon=epsilon,
+            epsilon=as_number(epsilon),
             dtype=dtype,
         )
 
     def construct(self, input_x: Tensor) -> Tensor:
-        normalized = _axis_count("begin_norm_axis", self.begin_norm_axis, input_x.ndim)
-        scaled = _axis_count("begin_params_axis", self.begin_params_axis, input_x.ndim)
-        shape = input_x.shape[-normalized:]
-        if normalized == scaled:
-            return ops.layer_norm(input_x, shape, self.gamma, self.beta, self.epsilon)
-        _require_span(self.gamma.ndim, scaled)
+        norm_axis = _axis("begin_norm_axis", self.begin_norm_axis, input_x)
+        params_axis = _axis("begin_params_axis", self.begin_params_axis, input_x)
+        _require_span(self.gamma.ndim, len(input_x.shape[params_axis:]))
+        if norm_axis == params_axis:
+            return ops.layer_norm(input_x, self.gamma.shape, self.gamma, self.beta, self.epsilon)
+        shape = input_x.shape[norm_axis:]
         plain = ops.layer_norm(input_x.astype(_wide(input_x)), shape, None, None, self.epsilon)
         return (plain * self.gamma + self.beta).astype(input_x.dtype)
 
 
 @staged
-def _axis_count(name: str, axis: int, rank: int) -> int:
+def _axis(name: str, given: Any, x: Any) -> int:
+    """Counted from the end, unless a graph does not know the rank."""
+    axis, rank = operator.index(as_number(given)), len(x.shape)
+    if x.shape == (-2,):
+        return axis
     if not -rank <= axis < rank:
         raise ValueError(f"{name} is {axis}, but the input has {rank} dimensions")
-    return rank - axis % rank
+    return axis % rank - rank
 
 
-@staged
-def _require_span(gamma_rank: int, scaled: int) -> None:
+@shape_check
+def _require_span(gamma_rank: int, scaled: int) -> bool:
     if gamma_rank != scaled:
         raise ValueError(f"begin_params_axis spans {scaled} axes, but gamma has {gamma_rank}")
+    return True
 
 
 def _wide(x: Tensor) -> Any:

@@ -23,7 +23,7 @@ from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar
 
 
 @leaf_for_rewriting
-def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """GELU: the exact form for `approximate="none"`, the approximation for `"tanh"`."""
     op, use_tanh = _plan(input, None, approximate, False)
     return dispatch(op, _fallback, input, None, use_tanh)
@@ -43,7 +43,8 @@ def _plan(input: Any, bias: Any, approximate: Any, has_bias: bool) -> tuple[Choi
     check.require_float("input", input)
     if has_bias:
         check.require_float("bias", bias)
-    check.require_one_of("approximate", approximate, FORMS)
+    if not (isinstance(approximate, str) and approximate in FORMS):  # Or a subclass, as in stock.
+        check.require_one_of("approximate", approximate, FORMS)
     return choose(_GELU, (input, bias)), FORMS.index(approximate)
 
 

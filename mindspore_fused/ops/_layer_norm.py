@@ -17,10 +17,12 @@ from mindspore_fused._runtime import (
     choose,
     dispatch,
     leaf_for_rewriting,
+    shape_check,
     staged,
     without_amp,
 )
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 
 
@@ -34,18 +36,19 @@ def layer_norm(
 ) -> Tensor:
     """Normalises the last axes, whose sizes are `normalized_shape`, then scales and shifts."""
     op, epsilon = _plan(input, None, weight, bias, eps, False)
-    shape = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
-    _require_sizes(shape)
-    shape = tuple(shape)
+    shape = _as_shape(normalized_shape)
+    _require_an_axis(len(shape))
     check.require_shape("normalized_shape's part of input", input.shape[-len(shape) :], shape)
     _require_affine(weight, bias, shape)
-    if len(shape) == 1:
+    if _has_dynamic_length(shape):
+        size = -1
+    elif len(shape) == 1:
         return dispatch(op, _fallback, input, weight, bias, epsilon)
-
-    size = 1
-    for dim in shape:
-        size *= dim
-    rows = input.reshape((*input.shape[: -len(shape)], size))
+    else:
+        size = 1
+        for dim in shape:
+            size *= dim
+    rows = input.reshape(input.shape[: -len(shape)] + (size,))  # noqa: RUF005 (the rank may be dynamic)
     weight = None if weight is None else weight.reshape(size)
     bias = None if bias is None else bias.reshape(size)
     return dispatch(op, _fallback, rows, weight, bias, epsilon).reshape(input.shape)
@@ -80,18 +83,39 @@ def _plan(
         check.require_float("residual", residual)
     check.require_optional_float("weight", weight)
     check.require_optional_float("bias", bias)
-    epsilon = check.number("eps", eps)
+    epsilon = check.number("eps", as_number(eps))
     if has_residual:
         return choose(_RESIDUAL_LAYER_NORM, (input, residual, weight, bias)), epsilon
     return choose(_LAYER_NORM, (input, weight, bias)), epsilon
 
 
+def _as_shape(given: Any) -> Any:
+    sizes = given if isinstance(given, (tuple, list)) else (given,)
+    if _has_dynamic_length(sizes):
+        return sizes
+    return _constant_sizes(sizes) or tuple(sizes)
+
+
 @staged
-def _require_sizes(shape: Any) -> None:
-    if not isinstance(shape, (tuple, list)) or not all(map(check.is_size, shape)):
-        raise TypeError(f"normalized_shape must be an int, or a tuple or list of them, not {shape}")
-    if not shape:
+def _has_dynamic_length(sizes: Any) -> bool:
+    """As has a part of the shape of a tensor whose rank a graph does not know."""
+    return sizes is None
+
+
+@staged
+def _constant_sizes(given: Sequence[Any]) -> check.Shape:
+    """As Python ints. Empty if a graph learns some of them only when it runs."""
+    sizes = tuple(map(as_number, given))
+    if not all(map(check.is_size, sizes)):
+        raise TypeError(f"normalized_shape must be an int, or a tuple or list of them, not {given}")
+    return sizes if all(isinstance(size, int) for size in sizes) else ()
+
+
+@shape_check
+def _require_an_axis(count: int) -> bool:
+    if count == 0:
         raise ValueError("normalized_shape must name at least one axis")
+    return True
 
 
 def _require_affine(weight: Tensor | None, bias: Tensor | None, shape: check.Shape) -> None:

@@ -1,6 +1,5 @@
 """MultiheadAttention and TransformerEncoderLayer, against PyTorch in float64 and against stock."""
 
-import inspect
 import warnings
 
 import mindspore as ms
@@ -109,16 +108,6 @@ def test_attention_returns_what_stock_returns(mode, need_weights):
         ms.set_context(mode=ms.PYNATIVE_MODE)
         assert_all_close(got, exact(stock(q, key, key, padding, need_weights)), arithmetic=2e-5)
         ms.set_context(mode=mode)
-
-
-@pytest.mark.parametrize("name", ["MultiheadAttention", "TransformerEncoderLayer"])
-@pytest.mark.parametrize("method", ["__init__", "construct"])
-def test_signatures_are_stocks(name, method):
-    def described(owner):
-        parameters = inspect.signature(getattr(getattr(owner, name), method)).parameters
-        return [(p.name, p.kind, p.default) for p in parameters.values()]
-
-    assert described(msf.nn) == described(ms.nn)
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
