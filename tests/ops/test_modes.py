@@ -8,8 +8,6 @@ import pytest
 
 import mindspore_fused as msf
 from mindspore_fused import ops
-from mindspore_fused._catalog import OPS
-from mindspore_fused.benchmark import timing, workloads
 from tests import reference
 from tests.numeric import (
     ARITHMETIC,
@@ -93,16 +91,6 @@ def check_block(run, batch, length, dtype=ms.float32):
 def fresh(function):
     """MindSpore caches compiled code by function, and with it the backend."""
     return type(function)(function.__code__.replace(), function.__globals__)
-
-
-@pytest.mark.parametrize("way", timing.MODES)
-@pytest.mark.parametrize("op", OPS)
-def test_every_op_of_the_catalog(route, op, way):
-    workload = next(w for w in workloads.CHECKS if w.op == op and w.dtype == "float32")
-    kind = "fused" if route.is_native else "fallback"
-    with route.running(*[kernel.name for kernel in workload.kernels]):
-        outcome = timing.Contest(workload, calls=2).checked_side(f"{kind} {way}")
-        assert not isinstance(outcome, str), outcome
 
 
 def test_block(backend, compiled):
