@@ -35,7 +35,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         is_own = isinstance(activation, (nn.ReLU, nn.GELU, GELU)) or activation is ops.gelu
         super().__init__(
             d_model,
-            nhead,
+            as_number(nhead),
             dim_feedforward=dim_feedforward,
             dropout=dropout,
             activation="gelu" if is_own else activation,  # Stock documents Cells, but refuses them.
