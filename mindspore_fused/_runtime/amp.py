@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Callable
 
 from mindspore_fused._runtime import eager_lock
@@ -14,6 +15,7 @@ from mindspore_fused._runtime.private_apis import (
 from mindspore_fused._runtime.staging import Function, is_eager
 
 _DEEPEST_CELL = 32
+_MOST_LATE_ERRORS = 100
 
 
 def leaf_for_rewriting(code: Function) -> Function:
@@ -39,10 +41,19 @@ def _call_without_amp(function: Callable[..., Any], args: tuple[Any, ...]) -> An
         try:
             result = function(*args)
         except BaseException:
-            # Most of MindSpore's errors empty this stack, nothing says which, and a pop from an
-            # empty one corrupts the process. So leave spare entries, for the Cells around us too.
-            for _ in range(_DEEPEST_CELL):
-                pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, True)
+            _recover()
             raise
         pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, False)
         return result
+
+
+def _recover() -> None:
+    # The ops that a failed call has queued would fail inside the next one.
+    for _ in range(_MOST_LATE_ERRORS):
+        with suppress(Exception):
+            pynative_executor.sync()
+            break
+    # Most of MindSpore's errors empty the stack of modes, nothing says which, and a pop from an
+    # empty one corrupts the process. So leave spare entries, for the Cells around us too.
+    for _ in range(_DEEPEST_CELL):
+        pynative_executor.set_mixed_precision_type(NO_MIXED_PRECISION, True)

@@ -33,6 +33,14 @@ class ModelTensor:
     def is_trained(self) -> bool:
         return self.parameter is not None and self.parameter.requires_grad
 
+    def move_to_own_memory(self, values: Tensor) -> None:
+        """What has been compiled may go on reading the old memory."""
+        own = cast(snapshot(values), self.live.dtype)
+        if self.parameter is not None:
+            self.parameter.set_data(own)
+        elif self.owner is not None:
+            self.owner.register_buffer(self.attribute, own)
+
 
 def model_tensors(model: nn.Cell) -> list[ModelTensor]:
     """Tied tensors appear once. Buffers that are not persistent are caches, and are left out."""
@@ -68,7 +76,7 @@ def overwrite(tensors: Sequence[ModelTensor], values: Sequence[Tensor]) -> None:
     copy_into([t.parameter for t, _ in pairs], [value for _, value in pairs])
     for tensor, value in zip(tensors, values):
         if tensor.parameter is None and why_unwritable(tensor.live):
-            setattr(tensor.owner, tensor.attribute, cast(snapshot(value), tensor.live.dtype))
+            tensor.move_to_own_memory(value)
         elif tensor.parameter is None:
             tensor.live.copy_(cast(value, tensor.live.dtype))
 

@@ -85,7 +85,7 @@ def _plan_by_norm(x: Any) -> tuple[Choice, Tensor]:
 def _ratio(squares: Tensor, limit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The factor, the norm where it clips, and whether it does."""
     # Choosing before the root keeps the gradient finite at 0, and a NaN visible.
-    is_within, one = squares <= limit * limit, scalar_as(1.0, limit.dtype)
+    is_within, one = squares <= ops.stop_gradient(limit * limit), scalar_as(1.0, limit.dtype)
     norm = ops.sqrt(ops.select(is_within, one, squares))
     return ops.select(is_within, one, limit) / norm, norm, cast(~is_within, limit.dtype)
 

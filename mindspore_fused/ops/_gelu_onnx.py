@@ -12,8 +12,8 @@ from mindspore_fused._runtime import staged
 # ErfForm of csrc/core/gelu_rule.h, from c8 down to c1.
 _SHRINK = 0.3
 _FIT = (
-    0.0356745406,
-    -0.157202049,
+    0.0356747918,
+    -0.157202244,
     0.206351632,
     -0.0536818413,
     0.128560637,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from mindspore import Parameter, Tensor, ops
@@ -39,10 +40,7 @@ def _for_each_tensor(rule: Any, lists: int, adapt: Tensor, args: tuple[Any, ...]
     ]
     trust, flags = (coefficient, epsilon, nan_outside(DIVISOR, args[-2])), args[-1]
 
-    def one(i: int, *tensors: Tensor) -> Any:
-        own = (_own(adapt, i), _own(lr, i), _own(decay, i))
-        return rule(momentum, dampening, trust, flags, *own, *tensors)
-
+    one = partial(rule, momentum, dampening, trust, flags, (adapt, lr, decay))
     return _for_each(one, _indices(n), *[args[i * n : (i + 1) * n] for i in range(lists)])
 
 
@@ -81,14 +79,14 @@ def _scale_one(
     _dampening: Any,
     trust: Any,
     flags: int,
-    adapt: Tensor,
-    lr: Any,
-    decay: Any,
+    per_tensor: Any,
+    index: int,
     param: Tensor,
     grad: Tensor,
 ) -> Tensor:
     if is_empty(param):
         return grad
+    adapt, lr, decay = [_own(setting, index) for setting in per_tensor]
     w = cast(param, compute_dtype(param, grad))
     return cast(_scaled(trust, flags, adapt, lr, decay, w, grad), grad.dtype)
 
@@ -98,15 +96,15 @@ def _step_one(
     dampening: Any,
     trust: Any,
     flags: int,
-    adapt: Tensor,
-    lr: Any,
-    decay: Any,
+    per_tensor: Any,
+    index: int,
     param: Parameter,
     grad: Tensor,
     velocity: Parameter,
 ) -> bool:
     if is_empty(param):
         return True
+    adapt, lr, decay = [_own(setting, index) for setting in per_tensor]
     dtype = compute_dtype(param, grad, velocity)
     momentum, dampening = scalar_as(momentum, dtype), scalar_as(dampening, dtype)
     w = cast(param, dtype)

@@ -11,7 +11,7 @@ from mindspore.train import Model, RunContext
 
 from mindspore_fused._runtime import Extents, extent, forget_graphs, why_unwritable
 from mindspore_fused.nn import EMA
-from mindspore_fused.nn._model_tensors import model_tensors, overwrite, snapshot
+from mindspore_fused.nn._model_tensors import model_tensors, overwrite
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.train._callbacks import EMACallback, epochs_done, run_value
 from mindspore_fused.train._run_files import RunFiles, Score, Scores
@@ -167,9 +167,6 @@ def _set_apart(twin: nn.Cell, network: nn.Cell) -> None:
     for tensor in model_tensors(twin):
         if why_unwritable(tensor.live) or taken.overlapping(extent(tensor.live)):
             has_moved = True
-            if tensor.parameter is None:
-                setattr(tensor.owner, tensor.attribute, snapshot(tensor.live))
-            else:
-                tensor.parameter.set_data(snapshot(tensor.live))
+            tensor.move_to_own_memory(tensor.live)
     if has_moved:
         forget_graphs([twin])

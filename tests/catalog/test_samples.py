@@ -100,6 +100,8 @@ def test_checks_set_every_argument_of_the_function(op):
     forward, usual = checks[0].forward, checks[0].shapes()
     for name, parameter in inspect.signature(getattr(msf.ops, op)).parameters.items():
         given = [{**OPS[op].settings(w.shape), **w.options}.get(name, ...) for w in checks]
+        if parameter.annotation == "None":  # It has one value, and is there because stock has it.
+            continue
         if name in usual and parameter.default is None:
             assert None in given, f"no case in cases.checks leaves out {name}"
         elif name not in forward.inputs or forward.inputs[name].role != "tensor":

@@ -102,3 +102,41 @@ def test_gradient_in_every_mode(binding, compiled, capfd):
 def test_norm_beyond_float32(cpu_backend):
     with cpu_backend.running("ClipByGlobalNorm"):
         assert_close(ops.clip_by_global_norm([tensor([3e38] * 4)], 1000.0)[0], [500] * 4)
+
+
+def stock_forms(clip, g):
+    return (
+        clip(g),
+        clip(g, 2),
+        clip((g,), 1.0, None),
+        clip(x=(g, g), clip_norm=2.0, use_norm=None),
+        clip([g], use_norm=None),
+    )
+
+
+@pytest.fixture(scope="module")
+def stock_results():
+    """In PyNative. A graph refuses stock a bare Tensor."""
+    return stock_forms(ms.ops.clip_by_global_norm, tensor([3, 4]))
+
+
+def test_takes_what_stock_takes(route, compiled, stock_results):
+    def ours(g):
+        return stock_forms(ops.clip_by_global_norm, g)
+
+    g = tensor([3, 4])
+    with route.running("ClipByGlobalNorm"):
+        for got, want in zip(compiled(ours)(g), stock_results):
+            assert isinstance(got, ms.Tensor) == isinstance(want, ms.Tensor)
+            np.testing.assert_allclose(exact(got), exact(want), rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [float, tensor])
+def test_an_infinite_limit_is_none(backend, wrap):
+    def clip(g):
+        return ops.clip_by_global_norm(g, wrap(np.inf))
+
+    g = tensor([3, 4])
+    with backend.running("ClipByGlobalNorm"):
+        assert_close(clip(g), [3, 4])
+        assert_close(gradients(clip, [g], g)[0], [3, 4])

@@ -43,7 +43,8 @@ PURE_CALLS = [
     (ValueError, "causal", lambda: ops.attention(Q, Q, Q, causal="left")),
     (ValueError, "scale", lambda: ops.attention(Q, Q, Q, scale=float("nan"))),
     (ValueError, "layout", lambda: ops.attention(Q, Q, Q, layout="BSH")),
-    (TypeError, "x must be a tuple or list", lambda: ops.clip_by_global_norm(X)),
+    (TypeError, "x must be a tuple or list", lambda: ops.clip_by_global_norm({"x": X})),
+    (ValueError, "use_norm", lambda: ops.clip_by_global_norm([X], 1.0, 2.0)),
     (TypeError, r"x\[1\]", lambda: ops.clip_by_global_norm([X, INTS])),
     (ValueError, "clip_norm", lambda: ops.clip_by_global_norm([X], 0.0)),
 ]

@@ -1,10 +1,12 @@
 """Files that a release wrote open in every later one. Never regenerate them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import mindspore as ms
 import numpy as np
+import pytest
 
 import mindspore_fused as msf
 from mindspore_fused import cli
@@ -52,3 +54,16 @@ def test_benchmark_report_opens_whole(tmp_path, capsys):
     assert cli.main(["bench", "--load", str(stored), "--json", str(copy)]) == 0
     assert json.loads(copy.read_text()) == json.loads(stored.read_text())
     assert "| gelu 8x64 +backward" in capsys.readouterr().out
+
+
+def test_scores_open_whole(tmp_path):
+    stored = json.loads((HERE / "ema_scores_1.json").read_text())
+    shutil.copy(HERE / "ema_scores_1.json", tmp_path / "ema_scores.json")
+    callback = msf.train.EmaEvalCallBack(
+        ms.nn.Dense(1, 1), None, None, ms.nn.MSELoss(), start_epoch=3, directory=tmp_path
+    )
+    with pytest.warns(UserWarning, match=r"ema-2\.ckpt is missing"):
+        callback.on_train_begin(None)
+    records = {name: getattr(callback, name) for name in ("best", "best_ema", "top_ema")}
+    assert {"format": 1, **records} == stored
+    assert callback.ema_accuracy == {score["epoch"]: score["top1"] for score in stored["top_ema"]}

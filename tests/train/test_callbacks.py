@@ -122,3 +122,30 @@ def test_loss_monitor_stops(loss, dtype):
     step = context(cur_step_num=2, batch_num=4, net_outputs=(tensor(loss, dtype), False))
     with pytest.raises(ValueError, match=f"step: 2/4: the loss is {loss}"):
         LossMonitor([0.1], 1, 0).on_train_step_end(step)
+
+
+def test_networks_that_were_loaded_from_one_dict(mode, tmp_path):
+    net, twin, stored = job.network(), job.network(), job.network().parameters_dict()
+    callback = EmaEvalCallBack(net, twin, job.dataset(), job.loss_fn, 0.8, directory=tmp_path)
+    for cell in (net, twin):
+        ms.load_param_into_net(cell, stored)
+    job.model_for(net).train(2, job.dataset(), callback)
+    alone = job.train(tmp_path / "alone", 2)
+    np.testing.assert_array_equal(job.outcome(net, callback), job.outcome(*alone))
+    assert callback.best_ema == alone[1].best_ema
+    assert_all_close(list(twin.get_parameters()), exact(callback.ema.ema_params))
+
+
+def test_two_classes_and_the_members_of_the_copied_callback(tmp_path):
+    x, _ = job.arrays()
+    data = ms.dataset.NumpySlicesDataset((x, np.int32(x[:, 0] > 0)), shuffle=False).batch(8)
+    net = ms.nn.Dense(4, 2, "ones", "ones")
+    callback = EmaEvalCallBack(net, None, data, job.loss_fn, 0.8, directory=tmp_path)
+    assert (callback.best_accuracy, callback.best_ema_epoch, callback.ema_accuracy) == (0, 0, {})
+    job.model_for(net).train(12, data, callback)
+    assert callback.best["top5"] == 1
+    assert list(callback.ema_accuracy) == list(range(12))
+    assert callback.best_ema_accuracy == max(callback.ema_accuracy.values()) > 0.8
+    assert callback.best_ema_epoch == max(callback.ema_accuracy, key=callback.ema_accuracy.get)
+    assert callback.best_accuracy == callback.best["top1"]
+    assert callback.best_epoch == callback.best["epoch"]

@@ -96,3 +96,40 @@ def test_bad_settings():
     ]:
         with pytest.raises(error, match=named):
             make()
+
+
+def lars_schedule(**given):
+    lars = LARS(nn.Momentum([Parameter(tensor([1]), "w")], 0.3, 0.9))
+    return lars, lambda: CosineScheduler(lars, 2, 10, "lr", False, 0.0, final_value=0.0, **given)
+
+
+def adam_schedule(**given):
+    adam = optim.Adam([Parameter(tensor([1]), "w")], 0.3)
+    return adam, lambda: CosineScheduler(adam, 2, 10, "lr", False, 0.0, final_value=0.0, **given)
+
+
+def beta_schedule(**given):
+    ema, _ = stepper(beta=0.99)
+    return ema, lambda: PlainCosineScheduler(ema, "beta", 0, 10, final_value=1.0, **given)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("is_built_first", [False, True])
+@pytest.mark.parametrize("make", [lars_schedule, adam_schedule, beta_schedule])
+def test_resumes_from_a_checkpoint(tmp_path, make, is_built_first):
+    owner, build = make()
+    unbroken = build()
+    for _ in range(6):
+        unbroken.step()
+    ms.save_checkpoint(owner, path := str(tmp_path / "a.ckpt"))
+    owner, build = make(step_init=5)
+    early = build()
+    ms.load_checkpoint(path, owner)
+    assert (early if is_built_first else build())[6] == pytest.approx(unbroken[6], rel=1e-7)
+
+
+def test_resuming_from_an_unknown_value_warns():
+    lars, build = lars_schedule(step_init=5)
+    lars.param_groups[0]["lr"] = 0.125
+    with pytest.warns(UserWarning, match="pass base_value"):
+        assert build()[2] == [0.125]
