@@ -158,3 +158,23 @@ def dispatch(op: Choice, fallback: Callable[..., Any], *args: Any) -> Any:
     if op is None:
         return without_amp(fallback, *args)
     return (getattr(symbols, op) if isinstance(op, str) else op)(*args)
+
+
+def dispatch_lists(
+    op: Choice,
+    fallback: Callable[..., Any],
+    before: tuple[Any, ...],
+    lists: tuple[Sequence[Any], ...],
+    after: tuple[Any, ...],
+) -> Any:
+    """The same for up to three lists between other inputs. The fallback gets each as one argument.
+
+    They are unpacked only here, because a graph's time and memory for that grow with the square
+    of the arguments that one function hands on to another.
+    """
+    if op is None:
+        return without_amp(fallback, *before, *lists, *after)
+    first, second, third = (*lists, (), ())[:3]
+    if isinstance(op, str):
+        return getattr(symbols, op)(*before, *first, *second, *third, *after)
+    return op(*before, *first, *second, *third, *after)

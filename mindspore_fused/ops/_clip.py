@@ -15,7 +15,7 @@ from mindspore_fused._runtime import (
     Kernel,
     choose,
     count_of,
-    dispatch,
+    dispatch_lists,
     leaf_for_rewriting,
     no_gradient,
     staged,
@@ -32,8 +32,8 @@ from mindspore_fused.ops._list_results import (
 from mindspore_fused.ops._precision import (
     LIMIT,
     cast,
-    compute_dtype,
     is_empty,
+    lists_dtype,
     nan_outside,
     scalar_as,
     setting,
@@ -60,14 +60,16 @@ def _clipped(x: Sequence[Tensor], clip_norm: float | Tensor) -> tuple[Tensor, ..
         return tuple(_for_each(shaped_like, _clipped(_for_each(with_an_axis, x), clip_norm), x))
     limit = setting(constant, clip_norm, settings_dtype(op, x))
     if op is None or not is_cut(len(x)):
-        return tuple(dispatch(op, _fallback, count, *x, limit)[: len(x)])
+        return tuple(dispatch_lists(op, _fallback, (count,), (x,), (limit,))[: len(x)])
     norm = global_norm(x)
 
-    def clip_part(_: int, part: Sequence[Tensor]) -> Any:
-        by_norm, part_count = _plan_by_norm(part)
-        return dispatch(by_norm, _fallback_by_norm, part_count, *part, norm, limit)[: len(part)]
+    def clip_part(first: int, stop: int) -> Any:
+        part = x[first:stop]
+        by_norm, own_count = _plan_by_norm(part)
+        results = dispatch_lists(by_norm, _fallback_by_norm, (own_count,), (part,), (norm, limit))
+        return results[: len(part)]
 
-    return in_groups(clip_part, 0, x)
+    return in_groups(clip_part, 0, len(x))
 
 
 @staged
@@ -102,13 +104,13 @@ def _clipped_by_squares(x: Sequence[Tensor], squares: Tensor, clip_norm: Any) ->
     return tuple(_for_each(partial(_scaled, _ratio(squares, limit)[0]), x))
 
 
-def _fallback(_: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    x, clip_norm = args[:-1], args[-1]
-    return _clipped_by_squares(x, total_dot(x, x, compute_dtype(*x)), clip_norm)
+def _fallback(_: Tensor, x: Sequence[Tensor], clip_norm: Any) -> tuple[Tensor, ...]:
+    return _clipped_by_squares(x, total_dot(x, x, lists_dtype(x)), clip_norm)
 
 
-def _fallback_by_norm(_: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    x, norm, clip_norm = args[:-2], args[-2], args[-1]
+def _fallback_by_norm(
+    _: Tensor, x: Sequence[Tensor], norm: Tensor, clip_norm: Any
+) -> tuple[Tensor, ...]:
     return _clipped_by_squares(x, norm * norm, clip_norm)
 
 

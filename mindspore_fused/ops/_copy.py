@@ -10,7 +10,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._catalog.copy import COPY
-from mindspore_fused._runtime import Choice, Kernel, choose, dispatch, staged
+from mindspore_fused._runtime import Choice, Kernel, choose, dispatch_lists, staged
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._precision import assign, cast, compute_dtype, is_empty, scalar_as
 
@@ -21,7 +21,7 @@ def copy_into(
     targets: Sequence[Parameter], sources: Sequence[Tensor], condition: float | Tensor = 1.0
 ) -> None:
     """`target = source` in the target's dtype, unless `condition`, a float32, is 0."""
-    dispatch(_plan(targets, sources), _fallback, *targets, *sources, condition)
+    dispatch_lists(_plan(targets, sources), _fallback, (), (targets, sources), (condition,))
 
 
 @staged
@@ -33,11 +33,11 @@ def _plan(targets: Any, sources: Any) -> Choice:
 _for_each = ops.HyperMap()
 
 
-def _fallback(*args: Any) -> None:
-    count = len(args) // 2
-    if count > 0:
-        targets, sources, condition = args[:count], args[count:-1], args[-1]
-        _for_each(partial(copy_one, condition), targets, sources)
+def _fallback(
+    targets: Sequence[Parameter], sources: Sequence[Tensor], condition: float | Tensor
+) -> None:
+    if len(targets) > 0:
+        _for_each(partial(copy_one, condition), tuple(targets), tuple(sources))
 
 
 def copy_one(condition: float | Tensor, target: Parameter, source: Tensor) -> bool:

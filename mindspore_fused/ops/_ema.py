@@ -15,7 +15,7 @@ from mindspore_fused._runtime import (
     Kernel,
     addresses,
     choose,
-    dispatch,
+    dispatch_lists,
     is_eager,
     leaf_for_rewriting,
     staged,
@@ -47,7 +47,7 @@ def ema_update(
     _require_own_memory(shadows, params)
     if constant is None:
         constant = without_amp(_complement, decay, settings_dtype(op, shadows, params))
-    dispatch(op, _fallback, *shadows, *params, constant)
+    dispatch_lists(op, _fallback, (), (shadows, params), (constant,))
 
 
 def average(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor) -> None:
@@ -55,7 +55,7 @@ def average(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float 
 
     A rate of 1 copies exactly, and 0 touches nothing. A Tensor must be float32.
     """
-    dispatch(_plan(shadows, params), _fallback, *shadows, *params, rate)
+    dispatch_lists(_plan(shadows, params), _fallback, (), (shadows, params), (rate,))
 
 
 @staged
@@ -98,11 +98,9 @@ def first_one_with_its_source(shadows: Sequence[Parameter], params: Sequence[Ten
 _for_each = ops.HyperMap()
 
 
-def _fallback(*args: Any) -> None:
-    count = len(args) // 2
-    if count > 0:
-        shadows, params, rate = args[:count], args[count:-1], args[-1]
-        _for_each(partial(_average_one, nan_outside(SHARE, rate)), shadows, params)
+def _fallback(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor) -> None:
+    if len(shadows) > 0:
+        _for_each(partial(_average_one, nan_outside(SHARE, rate)), tuple(shadows), tuple(params))
 
 
 def _average_one(rate: float | Tensor, shadow: Parameter, param: Tensor) -> bool:

@@ -15,20 +15,20 @@ from mindspore_fused._runtime import (
     Kernel,
     choose,
     count_of,
-    dispatch,
+    dispatch_lists,
     leaf_for_rewriting,
     no_gradient,
     staged,
 )
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
+from mindspore_fused.ops._precision import cast, is_empty, lists_dtype, scalar_as
 
 
 @leaf_for_rewriting
 def global_norm(x: Sequence[Tensor]) -> Tensor:
     """`sqrt(sum((t * t).sum() for t in x))`, as a 0-d float32 Tensor that stays on the device."""
     op, count = _plan(x)
-    return dispatch(op, _fallback, count, *x)[0].reshape(())
+    return dispatch_lists(op, _fallback, (count,), (x,), ())[0].reshape(())
 
 
 @staged
@@ -54,8 +54,8 @@ def _widened(dtype: Any, x: Tensor) -> Tensor:
     return x if is_empty(x) else cast(x, dtype)
 
 
-def _fallback(_: Tensor, *x: Tensor) -> tuple[Tensor]:
-    dtype = compute_dtype(*x)
+def _fallback(_: Tensor, x: Sequence[Tensor]) -> tuple[Tensor]:
+    dtype = lists_dtype(x)
     # One cast for both factors: on CPU MindSpore cannot add up bfloat16 gradients.
     wide = _for_each(partial(_widened, dtype), x)
     squares = total_dot(wide, wide, dtype)

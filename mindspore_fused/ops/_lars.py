@@ -21,7 +21,7 @@ from mindspore_fused._runtime import (
     Choice,
     Kernel,
     choose,
-    dispatch,
+    dispatch_lists,
     leaf_for_rewriting,
     staged,
     without_amp,
@@ -77,7 +77,8 @@ def lars_step(
     """`settings` are those of LARS_UPDATE, in its order, as a user gave them."""
     op, count = _plan(params, grads, velocities), len(params)
     checked = _checked(count, settings_dtype(op, params, grads), *settings)
-    dispatch(op, fallback_update, _adapt(adapt, count), *params, *grads, *velocities, *checked)
+    lists = (params, grads, velocities)
+    dispatch_lists(op, fallback_update, (_adapt(adapt, count),), lists, checked)
 
 
 def lars_scale(
@@ -89,22 +90,26 @@ def lars_scale(
     """
     _require_lists_to_scale(params, grads)
 
-    def scale(first: int, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Any:
-        op, count = _plan_scale(weights, gradients), len(weights)
-        if has_0d_in_graph(op, weights):
-            lists = [_for_each(with_an_axis, tensors) for tensors in (weights, gradients)]
-            return _for_each(shaped_like, scale(first, *lists), gradients)
-        own = [_part(values, first, count) for values in settings[:2]]
-        checked = _checked(count, settings_dtype(op, weights, gradients), *own, *settings[2:])
-        chosen = _adapt_part(adapt, first, count)
-        return dispatch(op, fallback_scale, chosen, *weights, *gradients, *checked)[:count]
+    def scale(first: int, stop: int) -> Any:
+        own = [_part(values, first, stop) for values in settings[:2]]
+        chosen = _adapt_part(adapt, first, stop)
+        return _scaled(params[first:stop], grads[first:stop], chosen, (*own, *settings[2:]))
 
-    return in_groups(scale, 0, params, grads)
+    return in_groups(scale, 0, len(params))
 
 
-def _part(values: Tensor, first: int, count: int) -> Tensor:
+def _scaled(params: Sequence[Tensor], grads: Sequence[Tensor], adapt: Tensor, settings: Any) -> Any:
+    op, count = _plan_scale(params, grads), len(params)
+    if has_0d_in_graph(op, params):
+        lists = [_for_each(with_an_axis, tensors) for tensors in (params, grads)]
+        return _for_each(shaped_like, _scaled(lists[0], lists[1], adapt, settings), grads)
+    checked = _checked(count, settings_dtype(op, params, grads), *settings)
+    return dispatch_lists(op, fallback_scale, (adapt,), (params, grads), checked)[:count]
+
+
+def _part(values: Tensor, first: int, stop: int) -> Tensor:
     """A setting is one value, or one per tensor."""
-    return values[first : first + count] if values.size > count else values
+    return values[first:stop] if values.size > stop - first else values
 
 
 @staged
@@ -162,8 +167,8 @@ def _adapt(adapt: Any, count: int) -> Tensor:
 
 
 @staged
-def _adapt_part(adapt: Any, first: int, count: int) -> Tensor:
-    return _adapt(adapt[first : first + count], count)
+def _adapt_part(adapt: Any, first: int, stop: int) -> Tensor:
+    return _adapt(adapt[first:stop], stop - first)
 
 
 @staged

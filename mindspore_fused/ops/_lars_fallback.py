@@ -32,24 +32,24 @@ def _own(setting: float | Tensor, index: int) -> float | Tensor:
     return setting[index] if isinstance(setting, Tensor) and setting.size > 1 else setting
 
 
-def _for_each_tensor(rule: Any, lists: int, adapt: Tensor, args: tuple[Any, ...]) -> Any:
-    """Calls `rule` for each tensor, with the arguments of a kernel that takes `lists` lists."""
-    n = adapt.shape[0]
+def _for_each_tensor(rule: Any, adapt: Tensor, settings: tuple[Any, ...], *lists: Any) -> Any:
+    """Calls `rule` for each tensor. `settings` are the kernel's."""
     lr, decay, momentum, dampening, coefficient, epsilon = [
-        nan_outside(AMOUNT, amount) for amount in args[lists * n : -2]
+        nan_outside(AMOUNT, amount) for amount in settings[:-2]
     ]
-    trust, flags = (coefficient, epsilon, nan_outside(DIVISOR, args[-2])), args[-1]
-
+    trust, flags = (coefficient, epsilon, nan_outside(DIVISOR, settings[-2])), settings[-1]
     one = partial(rule, momentum, dampening, trust, flags, (adapt, lr, decay))
-    return _for_each(one, _indices(n), *[args[i * n : (i + 1) * n] for i in range(lists)])
+    return _for_each(one, _indices(adapt.shape[0]), *[tuple(tensors) for tensors in lists])
 
 
-def fallback_update(adapt: Tensor, *args: Any) -> None:
-    _for_each_tensor(_step_one, 3, adapt, args)
+def fallback_update(
+    adapt: Tensor, params: Any, grads: Any, velocities: Any, *settings: Any
+) -> None:
+    _for_each_tensor(_step_one, adapt, settings, params, grads, velocities)
 
 
-def fallback_scale(adapt: Tensor, *args: Any) -> Any:
-    return _for_each_tensor(_scale_one, 2, adapt, args)
+def fallback_scale(adapt: Tensor, params: Any, grads: Any, *settings: Any) -> Any:
+    return _for_each_tensor(_scale_one, adapt, settings, params, grads)
 
 
 def _norm(x: Tensor) -> Tensor:

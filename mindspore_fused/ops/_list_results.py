@@ -18,16 +18,14 @@ def is_cut(length: int) -> bool:
 
 
 def in_groups(
-    function: Callable[..., Sequence[Tensor]], first: int, *lists: Sequence[Tensor]
+    function: Callable[[int, int], Sequence[Tensor]], first: int, stop: int
 ) -> tuple[Tensor, ...]:
-    """Joins `function(first, *parts)` for parts of the lists, each of which starts at `first`."""
-    length = len(lists[0])
-    if not is_cut(length):
-        return tuple(function(first, *lists))
-    # By halves, because slicing and joining tuples take time for each item too.
-    middle = _middle(length)
-    head: Any = in_groups(function, first, *[tensors[:middle] for tensors in lists])
-    return head + in_groups(function, first + middle, *[tensors[middle:] for tensors in lists])
+    """Joins the results of `function(first, stop)` for parts of that range."""
+    if not is_cut(stop - first):
+        return tuple(function(first, stop))
+    # By halves, because joining two tuples takes time for each item too.
+    middle = first + _middle(stop - first)
+    return in_groups(function, first, middle) + in_groups(function, middle, stop)
 
 
 @staged

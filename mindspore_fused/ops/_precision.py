@@ -23,9 +23,14 @@ def cast(tensor: Tensor, dtype: Any) -> Tensor:
 
 
 @staged
+def lists_dtype(*lists: Any) -> Any:
+    return compute_dtype(*[tensor for tensors in lists for tensor in tensors])
+
+
+@staged
 def settings_dtype(op: Choice, *lists: Any) -> Any:
     """float64 only for the fallback of a float64 call."""
-    return ms.float32 if op else compute_dtype(*[tensor for each in lists for tensor in each])
+    return ms.float32 if op else lists_dtype(*lists)
 
 
 def setting(checked: float | Tensor | None, given: Any, dtype: Any) -> float | Tensor:

@@ -85,13 +85,14 @@ def test_cpu_kernels_refuse_it_themselves(cpu_backend, name):
 
 def float64_steps(w, v, shadow, g, decay, limit):
     ops.lars_update((w,), (ops.clip_by_global_norm(g, limit),), (v,), [0.1], adapt=False)
-    ops.ema_update((shadow,), (w,), decay)
-    return shadow * 1
+    ops.ema_update((shadow,), (g,), decay)
+    return g
 
 
 def test_float64_settings_are_not_rounded(compiled):
     w, v, shadow = (parameter([value], ms.float64) for value in (1, 0, 0))
     given = [tensor(value, ms.float64) for value in ([3], 0.3, 0.7)]
     with msf.use_backend("auto"):
-        got = compiled(fresh(float64_steps))(w, v, shadow, *given)
-    assert_close(got, [(1 - 0.3) * (1 - 0.1 * 0.7)], arithmetic=1e-15)
+        compiled(fresh(float64_steps))(w, v, shadow, *given).asnumpy()
+    assert_close(w, [1 - 0.1 * 0.7], arithmetic=1e-15)
+    assert_close(shadow, [(1 - 0.3) * 3], arithmetic=1e-15)
