@@ -8,6 +8,7 @@ import importlib.util
 import os
 import shutil
 import sys
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -60,30 +61,53 @@ def _on_device(number: float) -> Tensor:
     return Tensor(number, ms.int64 if isinstance(number, int) else ms.float32)
 
 
+Runs = tuple[tuple[int, int], ...]
+
+
+def _runs(places: Sequence[int], alone: Container[int] = ()) -> Runs:
+    """Joins neighbours into slices: a graph recurses once for each turn of a loop."""
+    runs: list[tuple[int, int]] = []
+    for i in places:
+        if runs and runs[-1][1] == i and i not in alone and i - 1 not in alone:
+            runs[-1] = (runs[-1][0], i + 1)
+        else:
+            runs.append((i, i + 1))
+    return tuple(runs)
+
+
+def _tensors_in(args: tuple[Any, ...], runs: Runs) -> tuple[Tensor, ...]:
+    """A number is a run by itself."""
+    tensors: tuple[Tensor, ...] = ()
+    for first, stop in runs:
+        is_number = not isinstance(args[first], Tensor)
+        tensors += (_on_device(args[first]),) if is_number else args[first:stop]
+    return tensors
+
+
 def _launcher(kernel: Kernel, glue: Any) -> Op:
     name, is_multi = kernel.name, kernel.signature.has_several_outputs
     targets = tuple(i for i, is_written in enumerate(kernel.writes) if is_written)
     # A graph's op needs all its targets, so the first stands in for the missing ones.
     leading = targets + targets[:1] * (TARGETS - len(targets))
+    target_runs, leading_runs = _runs(targets), _runs(leading)
     module, graph_op = glue.so_module, glue.msf_update if targets else glue.msf_launch
 
     @staged
-    def plan(args: Any) -> tuple[tuple[int, ...], Any]:
+    def plan(args: Any) -> tuple[Runs, Any]:
         """Which arguments follow the targets, and how the glue finds its way among them."""
         others = tuple(i for i, arg in enumerate(args) if arg is not None and i not in targets)
         passed = (targets if is_eager() else leading) + others
         slot_of = {i: slot for slot, i in reversed(list(enumerate(passed)))}
         slots = [slot_of.get(i, -1) for i in range(len(args))]
         dtypes = kernel.out_dtypes([getattr(arg, "dtype", None) for arg in args])
+        runs = _runs(others, {i for i in others if isinstance(args[i], (int, float))})
         if is_eager():
-            return others, (slots, dtypes)
-        return others, " ".join(
-            map(str, [name, len(dtypes), *map(type_to_type_id, dtypes), *slots])
-        )
+            return runs, (slots, dtypes)
+        return runs, " ".join(map(str, [name, len(dtypes), *map(type_to_type_id, dtypes), *slots]))
 
     def launch_now(layout: Any, written: Any, read: Any) -> tuple[Tensor, ...]:
         (slots, dtypes), device = layout, ms.get_current_device().device_target
-        tensors = written + [t.contiguous() for t in read]  # A launch takes memory as it lies.
+        tensors = [*written, *[t.contiguous() for t in read]]  # A launch takes memory as it lies.
         shapes = module.output_shapes(name, slots, [t.shape for t in tensors], len(dtypes))
         outputs = [
             mint.empty(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes)
@@ -93,11 +117,11 @@ def _launcher(kernel: Kernel, glue: Any) -> Op:
 
     def launch(*args: Any) -> Any:
         others, layout = plan(args)
-        tensors = [args[i] if isinstance(args[i], Tensor) else _on_device(args[i]) for i in others]
+        tensors = _tensors_in(args, others)
         if is_eager():
-            outputs = launch_now(layout, [args[i] for i in targets], tensors)
+            outputs = launch_now(layout, _tensors_in(args, target_runs), tensors)
         else:
-            outputs = graph_op(layout, *[args[i] for i in leading], tuple(tensors))
+            outputs = graph_op(layout, *_tensors_in(args, leading_runs), tensors)
         return outputs if is_multi else outputs[0]
 
     return launch
@@ -107,7 +131,7 @@ def _in_groups(kernel: Kernel, glue: Any) -> Op:
     """Splits an update, whose tensors are independent, into calls of at most TARGETS targets."""
     slots = kernel.signature.flat_inputs(kernel.length)
     size = TARGETS // sum(argument.is_updated for argument in kernel.signature.inputs.values())
-    is_sliced = tuple(argument.dims == "tensors" for _, argument, _ in slots)
+    sliced = {i for i, slot in enumerate(slots) if slot.argument.dims == "tensors"}
     groups = []
     for first in range(0, kernel.length, size):
         members = range(first, min(first + size, kernel.length))
@@ -115,11 +139,14 @@ def _in_groups(kernel: Kernel, glue: Any) -> Op:
             i for i, slot in enumerate(slots) if slot.member in members or not slot.argument.is_list
         )
         launch = _launcher(kernel.for_lists_of(len(members)), glue)
-        groups.append((launch, chosen, members.start, members.stop))
+        runs = tuple((begin, end, begin in sliced) for begin, end in _runs(chosen, sliced))
+        groups.append((launch, runs, members.start, members.stop))
 
     def update(*args: Any) -> None:
-        for launch, chosen, first, stop in groups:
-            own = [_part(args[i], first, stop) if is_sliced[i] else args[i] for i in chosen]
+        for launch, runs, first, stop in groups:
+            own: tuple[Any, ...] = ()
+            for begin, end, is_sliced in runs:
+                own += (_part(args[begin], first, stop),) if is_sliced else args[begin:end]
             launch(*own)
 
     return update

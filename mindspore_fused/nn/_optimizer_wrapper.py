@@ -40,7 +40,8 @@ class OptimizerWrapper(FullPrecision, nn.Optimizer):
         """Prepares to evaluate a group's rate once. Stock does it for each tensor."""
         rates = list(optimizer.learning_rate) if self.is_group_lr else [optimizer.learning_rate]
         distinct = {id(rate): rate for rate in rates}
-        index = Tensor([list(distinct).index(id(rate)) for rate in rates], ms.int32)
+        places = {key: place for place, key in enumerate(distinct)}
+        index = Tensor([places[id(rate)] for rate in rates], ms.int32)
         hold(self, _rates=tuple(distinct.values()), _rate_index=index)
 
     def get_lr(self) -> Any:
@@ -50,7 +51,7 @@ class OptimizerWrapper(FullPrecision, nn.Optimizer):
         return self.opt.get_lr_parameter(param)
 
     def _current_rates(self) -> Tensor:
-        rates = [r(self.global_step).reshape(()) if self.dynamic_lr else r for r in self._rates]
+        rates = _at_step(self._rates, self.global_step) if self.dynamic_lr else self._rates
         return rates[0] if len(rates) == 1 else ops.gather(ops.stack(rates), self._rate_index, 0)
 
     def _current_decay(self) -> Tensor:
@@ -58,6 +59,14 @@ class OptimizerWrapper(FullPrecision, nn.Optimizer):
 
     def _count_step(self) -> None:
         self.assignadd(self.global_step, self.global_step_increase_tensor)
+
+
+def _at_step(schedules: tuple[nn.Cell, ...], step: Tensor) -> tuple[Tensor, ...]:
+    """By halves: a graph recurses for each turn of a loop, and each tensor may have a schedule."""
+    if len(schedules) == 1:
+        return (schedules[0](step).reshape(()),)
+    half = len(schedules) // 2
+    return _at_step(schedules[:half], step) + _at_step(schedules[half:], step)
 
 
 def without_decay_or_scale(optimizer: nn.Optimizer) -> nn.Optimizer:

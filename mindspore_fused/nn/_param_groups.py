@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import UserDict
+from collections import Counter, UserDict
 from typing import Any
 
 import mindspore as ms
@@ -120,7 +120,8 @@ def param_groups(optimizer: nn.Optimizer, decay: WeightDecay) -> list[ParamGroup
         groups.append(ParamGroup(params, settings))
     for key in ("lr", "momentum"):
         holders = [(g, g.data[key].parameter) for g in groups if key in g]
+        uses = Counter(id(parameter) for _, parameter in holders)
         for group, parameter in holders:
-            if sum(parameter is other for _, other in holders) > 1:
+            if uses[id(parameter)] > 1:
                 group.shared.add(key)
     return groups

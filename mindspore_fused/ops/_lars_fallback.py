@@ -8,7 +8,6 @@ from typing import Any
 from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._catalog.lars import DECAY_IN_NORM, NESTEROV, SKIP_ZERO_NORM, USE_CLIP
-from mindspore_fused._runtime import staged
 from mindspore_fused.ops._precision import (
     AMOUNT,
     DIVISOR,
@@ -23,13 +22,18 @@ from mindspore_fused.ops._precision import (
 _for_each = ops.HyperMap()
 
 
-@staged
-def _indices(count: int) -> tuple[int, ...]:
-    return tuple(range(count))
+def _one_each(value: float | Tensor, count: int) -> tuple[Any, ...]:
+    if isinstance(value, Tensor) and value.size > 1:
+        return tuple(ops.unstack(value))
+    return _repeated(value, count)
 
 
-def _own(setting: float | Tensor, index: int) -> float | Tensor:
-    return setting[index] if isinstance(setting, Tensor) and setting.size > 1 else setting
+def _repeated(value: Any, count: int) -> tuple[Any, ...]:
+    """`(value,) * count`, for which a graph would recurse `count` deep."""
+    if count < 2:
+        return (value,) * count
+    half = _repeated(value, count // 2)
+    return half + half + (value,) * (count % 2)
 
 
 def _for_each_tensor(rule: Any, adapt: Tensor, settings: tuple[Any, ...], *lists: Any) -> Any:
@@ -38,8 +42,9 @@ def _for_each_tensor(rule: Any, adapt: Tensor, settings: tuple[Any, ...], *lists
         nan_outside(AMOUNT, amount) for amount in settings[:-2]
     ]
     trust, flags = (coefficient, epsilon, nan_outside(DIVISOR, settings[-2])), settings[-1]
-    one = partial(rule, momentum, dampening, trust, flags, (adapt, lr, decay))
-    return _for_each(one, _indices(adapt.shape[0]), *[tuple(tensors) for tensors in lists])
+    own = [_one_each(setting, adapt.shape[0]) for setting in (adapt, lr, decay)]
+    one = partial(rule, momentum, dampening, trust, flags)
+    return _for_each(one, *own, *[tuple(tensors) for tensors in lists])
 
 
 def fallback_update(
@@ -79,14 +84,14 @@ def _scale_one(
     _dampening: Any,
     trust: Any,
     flags: int,
-    per_tensor: Any,
-    index: int,
+    adapt: Tensor,
+    lr: Any,
+    decay: Any,
     param: Tensor,
     grad: Tensor,
 ) -> Tensor:
     if is_empty(param):
         return grad
-    adapt, lr, decay = [_own(setting, index) for setting in per_tensor]
     w = cast(param, compute_dtype(param, grad))
     return cast(_scaled(trust, flags, adapt, lr, decay, w, grad), grad.dtype)
 
@@ -96,15 +101,15 @@ def _step_one(
     dampening: Any,
     trust: Any,
     flags: int,
-    per_tensor: Any,
-    index: int,
+    adapt: Tensor,
+    lr: Any,
+    decay: Any,
     param: Parameter,
     grad: Tensor,
     velocity: Parameter,
 ) -> bool:
     if is_empty(param):
         return True
-    adapt, lr, decay = [_own(setting, index) for setting in per_tensor]
     dtype = compute_dtype(param, grad, velocity)
     momentum, dampening = scalar_as(momentum, dtype), scalar_as(dampening, dtype)
     w = cast(param, dtype)

@@ -8,8 +8,9 @@ from mindspore import nn
 import mindspore_fused as msf
 from mindspore_fused import ops
 from mindspore_fused.ops import _list_results
+from mindspore_fused.ops._lars_fallback import _one_each
 from tests import reference
-from tests.backends import BEST_CPU
+from tests.backends import ASCEND, BEST_CPU
 from tests.numeric import assert_all_close, assert_close, exact, normal, parameter, tensor
 
 
@@ -96,3 +97,35 @@ def test_more_tensors_than_a_graph_may_recurse_for():
     """DenseNet-169 has 508."""
     with BEST_CPU.running("LarsUpdate", "EmaUpdate", "ClipByNorm"):
         check_step(1100, lambda weights: nn.Momentum(weights, 0.5, 0.9), [0.5] * 1100)
+
+
+def test_a_rate_for_each_of_them():
+    rates = [(1 + i) / 1024 for i in range(520)]
+
+    def with_own_rates(weights):
+        return nn.Momentum([{"params": [w], "lr": lr} for w, lr in zip(weights, rates)], 1.0, 0.9)
+
+    with BEST_CPU.running("LarsUpdate"):
+        check_step(520, with_own_rates, rates)
+
+
+@pytest.mark.parametrize("target", [ASCEND], ids=["ascend"])
+def test_as_many_through_the_glue(target):
+    shadows, x = tuple(parameter([0]) for _ in range(520)), tensor([2])
+
+    @ms.jit
+    def average_and_measure(values):
+        ops.ema_update(shadows, values, 0.5)
+        return ops.global_norm(values)
+
+    with target.running("EmaUpdate", "GlobalNorm"):
+        assert_close(average_and_measure(ms.mutable((x,) * 520)), 2 * np.sqrt(520))
+        assert np.all(np.array(exact(shadows)) == 1)
+
+
+def test_the_fallback_repeats_a_setting_as_often():
+    @ms.jit
+    def total(x):
+        return ms.ops.addn(_one_each(x, 1101))
+
+    assert_close(total(tensor(2)), 2202)
