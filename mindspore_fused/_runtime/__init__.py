@@ -20,6 +20,7 @@ from mindspore_fused._runtime.choice import (
 )
 from mindspore_fused._runtime.devices import is_on_cpu
 from mindspore_fused._runtime.exports import is_for_onnx
+from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
 from mindspore_fused._runtime.staging import (
     RunTimeValue,
@@ -63,6 +64,7 @@ __all__ = [
     "set_class",
     "shape_check",
     "staged",
+    "uninterrupted",
     "use_backend",
     "why_no_kernels",
     "why_unwritable",

@@ -15,6 +15,7 @@ from mindspore_fused._runtime.amp import without_amp
 from mindspore_fused._runtime.autograd import is_tracing
 from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.exports import is_for_onnx, never_reuse_export
+from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Kernel, Op, Vendor
 from mindspore_fused._runtime.libraries import Unavailable
 from mindspore_fused._runtime.staging import is_eager, symbol_for, symbols
@@ -153,10 +154,16 @@ def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
     return None
 
 
+def _fall_back_eagerly(fallback: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    # Ctrl-C among MindSpore's eager ops can crash it, or leave a later op waiting for ever.
+    with uninterrupted():
+        return without_amp(fallback, *args)
+
+
 def dispatch(op: Choice, fallback: Callable[..., Any], *args: Any) -> Any:
     """Calls what `choose` chose. A fallback takes the arguments of its kernel."""
     if op is None:
-        return without_amp(fallback, *args)
+        return _fall_back_eagerly(fallback, args) if is_eager() else fallback(*args)
     return (getattr(symbols, op) if isinstance(op, str) else op)(*args)
 
 
@@ -173,7 +180,8 @@ def dispatch_lists(
     of the arguments that one function hands on to another.
     """
     if op is None:
-        return without_amp(fallback, *before, *lists, *after)
+        args = (*before, *lists, *after)
+        return _fall_back_eagerly(fallback, args) if is_eager() else fallback(*args)
     first, second, third = (*lists, (), ())[:3]
     if isinstance(op, str):
         return getattr(symbols, op)(*before, *first, *second, *third, *after)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from mindspore_fused._runtime import compiling, is_eager, staged
+from mindspore_fused._runtime import compiling, is_eager, staged, uninterrupted
 from mindspore_fused.nn._ema_schedule import STEADY, SWAPPED, Schedule
 from mindspore_fused.nn._ema_shadows import Shadows
-from mindspore_fused.nn._model_tensors import are_equal, overwrite, snapshot
+from mindspore_fused.nn._model_tensors import are_equal, overwrite
 from mindspore_fused.nn._state import (
     FullPrecision,
     as_typed,
@@ -23,14 +23,16 @@ from mindspore_fused.nn._state import (
     state,
     write,
 )
+from mindspore_fused.nn._swap import Swap
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._copy import copy_into
 from mindspore_fused.ops._ema import average
+from mindspore_fused.ops._numbers import as_number
 
 _SAVED_WHILE_SWAPPED = (
     "the checkpoint that this EMA was loaded from was saved inside averaged() or after "
-    "synchronize(), so the model's weights in it are the average, and the live ones are lost. "
-    "Resume from one that was saved outside"
+    "synchronize(). Any weights of the model in it are the average, and not the live ones. "
+    "Take those from a checkpoint that was saved outside"
 )
 
 
@@ -74,10 +76,18 @@ class EMA(FullPrecision, nn.Cell):
         self._saved_shadows = ParameterTuple(self._shadows.of.values())
         # After the shadows, so that it is loaded after them.
         self._schedule_phase = state(f"{prefix}_phase", np.int32(self._schedule.phase_at(0)))
-        self._put_aside: list[Tensor] | None = None  # The live values, while the average is in.
+        self._swap: Swap | None = None  # While the average is in the model.
         self._has_lost_weights = False
         self._built_with = {"beta": self.beta}  # For a schedule that resumes.
-        hold(self, online_model=model)
+        # For users to read. The package never does, because a subclass may have its own.
+        hold(
+            self,
+            step=self._step,
+            ema_params=self._shadows.in_order_of_parameters(),
+            online_model=model,
+            update_every=update_every,
+            update_after_step=update_after_step,
+        )
         self._watch_loading()
 
     def _watch_loading(self) -> None:
@@ -92,12 +102,10 @@ class EMA(FullPrecision, nn.Cell):
         return self._schedule.stored_step(step % 2**32 if step < 0 else step)  # It once wrapped.
 
     def _loaded_phase(self, phase: int) -> int:
-        self._has_lost_weights = (
-            phase >= SWAPPED and self._put_aside is None and self._is_in_model()
-        )
+        self._has_lost_weights = phase >= SWAPPED and self._swap is None and self._is_in_model()
         if phase >= SWAPPED:
             warnings.warn(_SAVED_WHILE_SWAPPED, stacklevel=2)
-        return phase % SWAPPED + SWAPPED * (self._put_aside is not None)
+        return phase % SWAPPED + SWAPPED * (self._swap is not None)
 
     def _is_in_model(self) -> bool:
         return all(are_equal(t.live, shadow) for t, shadow in self._shadows.of.items())
@@ -109,37 +117,10 @@ class EMA(FullPrecision, nn.Cell):
             warn_of_shared_prefix(self)
         return super().cells_and_names(cells, name_prefix)
 
-    @property
-    def step(self) -> Parameter:
-        """The calls of `update()` so far."""
-        return self._step
-
-    @step.setter
-    def step(self, value: int | Tensor) -> None:
-        step = _as_step(value)
-        self._set_counters(step, self._schedule.phase_at(step))
-
-    @property
-    def ema_params(self) -> tuple[Parameter, ...]:
-        """The shadows, in the order of `get_parameters()`. One that has none stands for itself."""
-        averaged = self._shadows.averaged_model()
-        return tuple(value for t, value in averaged.items() if t.parameter is not None)
-
-    @property
-    def update_every(self) -> int:
-        return self._schedule.every
-
-    @update_every.setter
-    def update_every(self, value: int) -> None:
-        _require_unchanged("update_every", value, self.update_every)
-
-    @property
-    def update_after_step(self) -> int | None:
-        return self._schedule.after if self._schedule.copies else None
-
-    @update_after_step.setter
-    def update_after_step(self, value: int | None) -> None:
-        _require_unchanged("update_after_step", value, self.update_after_step)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("update_every", "update_after_step") and value != vars(self).get(name, value):
+            warnings.warn(f"setting {name} has no effect: pass it to the constructor", stacklevel=2)
+        super().__setattr__(name, value)
 
     @property
     def beta(self) -> float:
@@ -147,8 +128,8 @@ class EMA(FullPrecision, nn.Cell):
         return 1 - as_typed(self._rate.asnumpy())
 
     @beta.setter
-    def beta(self, value: float) -> None:
-        write(self._rate, 1 - check.number("beta", value, 0, 1))
+    def beta(self, value: float | Tensor) -> None:
+        write(self._rate, 1 - check.share("beta", as_number(value)))
 
     def construct(self) -> Tensor:
         self.update()
@@ -181,16 +162,17 @@ class EMA(FullPrecision, nn.Cell):
         self._require_live("update")
         self._require_own_weights()
         step, phase, acts, rate = self._schedule.advance(*self._counters())
-        if acts:
-            _follow(*self._shadows.pairs(), acts, float(rate))  # type: ignore[call-arg]
-        self._set_counters(step, phase)
+        with uninterrupted():
+            if acts:
+                _follow(*self._shadows.pairs(), acts, float(rate))  # type: ignore[call-arg]
+            self._set_counters(step, phase)
 
     def _counters(self) -> tuple[int, int, float]:
         step, phase, rate = (p.asnumpy() for p in (self._step, self._schedule_phase, self._rate))
         return int(step), int(phase) % SWAPPED, as_typed(rate)
 
     def _set_counters(self, step: int, phase: int) -> None:
-        marked = phase + SWAPPED * (self._put_aside is not None)
+        marked = phase + SWAPPED * (self._swap is not None)
         values = (Tensor(np.int32(self._schedule.stored_step(step))), Tensor(np.int32(marked)))
         copy_into((self._step, self._schedule_phase), values)
 
@@ -204,7 +186,7 @@ class EMA(FullPrecision, nn.Cell):
         self._has_lost_weights = False
 
     def _require_live(self, action: str) -> None:
-        if self._put_aside is not None:
+        if self._swap is not None:
             raise RuntimeError(f"{action}() needs the live weights: call desynchronize() first")
 
     def _require_own_weights(self) -> None:
@@ -216,30 +198,32 @@ class EMA(FullPrecision, nn.Cell):
 
     def synchronize(self) -> None:
         """Sets the live weights aside, and puts the average in. A second call does nothing."""
-        if self._put_aside is not None:
+        if self._swap is not None:
             return
         self._shadows.follow_model()
         tensors, shadows = list(self._shadows.of), list(self._shadows.of.values())
         step, phase, _ = self._counters()
         try:
-            self._put_aside = [snapshot(t.live) for t in tensors]
-            self._set_counters(step, phase)
-            overwrite(tensors, shadows)
+            with uninterrupted():
+                self._swap = Swap(tensors)
+                self._set_counters(step, phase)
+                overwrite(tensors, shadows)
         except BaseException:
             self.desynchronize()
             raise
 
     def desynchronize(self) -> None:
         """Puts the live weights back, if they are aside."""
-        if self._put_aside is not None:
-            overwrite(list(self._shadows.of), self._put_aside)
-            write(self._schedule_phase, self._counters()[1])
-            self._put_aside = None
+        with uninterrupted():
+            if self._swap is not None:
+                self._swap.undo()
+                write(self._schedule_phase, self._counters()[1])
+                self._swap = None
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """The model holds the average inside the `with` block."""
-        was_live = self._put_aside is None
+        was_live = self._swap is None
         try:
             self.synchronize()
             yield
@@ -259,7 +243,7 @@ class EMA(FullPrecision, nn.Cell):
         Without a `step` they count as past the copying and the warm-up.
         """
         self._require_live("load_averaged_state")
-        count = self._counters()[0] if step is None else _as_step(step)
+        count = self._counters()[0] if step is None else check.count("step", as_number(step), 0)
         self._shadows.load(state)
         self._set_counters(count, STEADY if step is None else self._schedule.phase_at(count))
         self._has_lost_weights = False
@@ -287,15 +271,6 @@ def _follow(
         average(to_average, averaged_sources, rate)
     if len(to_copy) > 0:
         copy_into(to_copy, copied_sources, acts)
-
-
-def _as_step(step: int | Tensor) -> int:
-    return check.count("step", step.item() if isinstance(step, Tensor) else step, 0)
-
-
-def _require_unchanged(name: str, value: Any, current: Any) -> None:
-    if value != current:
-        raise AttributeError(f"{name} is built into compiled steps: pass it to the constructor")
 
 
 def warn_of_shared_prefix(ema: EMA) -> None:

@@ -15,7 +15,7 @@ from mindspore_fused.nn._model_tensors import ModelTensor, model_tensors, relist
 from mindspore_fused.nn._state import copy_for, is_state, state
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._copy import copy_into
-from mindspore_fused.ops._ema import first_one_with_its_source
+from mindspore_fused.ops._ema import one_with_their_sources
 
 
 class Shadows:
@@ -47,8 +47,8 @@ class Shadows:
         if new := unshadowed - self._known_to_be_live:
             self._known_to_be_live |= new
             warnings.warn(
-                "these weights were added, resized or unfrozen after the EMA was built, and are "
-                f"not averaged: {', '.join(sorted(new))}. Build the EMA from the finished model",
+                "these weights got no shadow when the EMA was built, and are not averaged: "
+                f"{', '.join(sorted(new))}. Build the EMA from the model as it is trained",
                 stacklevel=2,
             )
 
@@ -58,10 +58,10 @@ class Shadows:
         averaged = [t for t in self.of if t not in self._copied]
         copied = [t for t in self.of if t in self._copied]
         shadows, sources = [self.of[t] for t in averaged], [t.live for t in averaged]
-        if (i := first_one_with_its_source(shadows, sources)) is not None:
+        if shared := one_with_their_sources(shadows, sources):
             raise ValueError(
-                f"{averaged[i].name} shares memory with its average, as after set_data(shadow). "
-                f"{OWN_MEMORY}. Use averaged() to put the average into the model"
+                f"{averaged[shared[0]].name} shares memory with its average, as after "
+                f"set_data(shadow). {OWN_MEMORY}. To put the average in, use averaged()"
             )
         lists = (shadows, sources, [self.of[t] for t in copied], [t.live for t in copied])
         return tuple(map(tuple, lists))
@@ -70,17 +70,17 @@ class Shadows:
         self.follow_model()
         copy_into(list(self.of.values()), [t.live for t in self.of])
 
-    def averaged_model(self) -> dict[ModelTensor, Tensor]:
-        """Each of the model's tensors, with its shadow or else itself."""
+    def in_order_of_parameters(self) -> tuple[Parameter, ...]:
+        """A Parameter without a shadow stands for itself."""
+        return tuple(self.of.get(t, t.live) for t in self._tensors if t.parameter is not None)
+
+    def averaged_state(self) -> dict[str, Parameter]:
         self.follow_model()
         # The model may hold this EMA.
         listed = [t for t in self._tensors if t in self.of or not is_state(t.live)]
-        return {t: self.of.get(t, t.live) for t in listed}
-
-    def averaged_state(self) -> dict[str, Parameter]:
         return {
-            t.name: Parameter(snapshot(value), t.name, t.is_trained)
-            for t, value in self.averaged_model().items()
+            t.name: Parameter(snapshot(self.of.get(t, t.live)), t.name, t.is_trained)
+            for t in listed
         }
 
     def load(self, stored: Mapping[str, Any]) -> None:

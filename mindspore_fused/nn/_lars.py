@@ -10,6 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from mindspore_fused._runtime import is_eager, uninterrupted
 from mindspore_fused.nn._optimizer_wrapper import OptimizerWrapper, without_decay_or_scale
 from mindspore_fused.nn._state import require_whole_weights
 from mindspore_fused.ops import _checks as check
@@ -78,6 +79,13 @@ class LARS(OptimizerWrapper):
         return dampening
 
     def construct(self, gradients: Sequence[Tensor]) -> Any:
+        return self._take_whole_step(gradients) if is_eager() else self._take_step(gradients)
+
+    def _take_whole_step(self, gradients: Sequence[Tensor]) -> Any:
+        with uninterrupted():
+            return self._take_step(gradients)
+
+    def _take_step(self, gradients: Sequence[Tensor]) -> Any:
         require_whole_weights("LARS")
         lr, decay = self._current_rates(), self._current_decay()
         trust = (self._coefficient, self._epsilon, self.loss_scale)

@@ -112,7 +112,8 @@ def scalar(name: str, value: Any, check: Callable[[str, Any], float] = number) -
     """What `check` makes of a number, or None for a one-element Tensor."""
     if not isinstance(value, TENSORS):
         return check(name, value)
-    require_float(name, value)
+    if value.dtype not in (ms.int32, ms.int64):
+        require_float(name, value)
     if tuple(value.shape) not in ((), (1,)):
         raise ValueError(f"{name} must hold one value, but has shape {value.shape}")
     require_in_range(name, value, check)

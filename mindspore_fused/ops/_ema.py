@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -44,7 +45,7 @@ def ema_update(
     """In place: `shadow += (1 - decay) * (param - shadow)`. Integer tensors are copied."""
     constant = _rate(decay)
     op = _plan(shadows, params)
-    _require_own_memory(shadows, params)
+    _set_apart(shadows, params)
     if constant is None:
         constant = without_amp(_complement, decay, settings_dtype(op, shadows, params))
     dispatch_lists(op, _fallback, (), (shadows, params), (constant,))
@@ -75,24 +76,35 @@ def _plan(shadows: Any, params: Any) -> Choice:
 
 
 @staged
-def _require_own_memory(shadows: Any, params: Any) -> None:
-    if is_eager() and (i := first_one_with_its_source(shadows, params)) is not None:
-        raise ValueError(
-            f"shadows[{i}] shares memory with params[{i}], so it could never lag behind. "
-            f"Both may have been loaded from one dict. {OWN_MEMORY}"
-        )
+def _set_apart(shadows: Any, params: Any) -> None:
+    """Two models that are loaded from one dict share its memory, so neither can lag behind."""
+    if not (is_eager() and (shared := one_with_their_sources(shadows, params))):
+        return
+    fault = f"shadows[{shared[0]}] shares memory with params[{shared[0]}]"
+    if len(shared) == sum(map(_is_trained, params)):
+        raise ValueError(f"{fault}, as all do, so there is nothing to average. {OWN_MEMORY}")
+    # The shared part may be in no optimizer, and then the call is sound.
+    warnings.warn(
+        f"{fault}, as {len(shared)} do in all. They get memory of their own now, which code that "
+        "is already under ms.jit does not see. Copy after loading: p.set_data(p.copy())",
+        stacklevel=4,
+    )
+    for i in shared:
+        shadows[i].set_data(without_amp(shadows[i].copy))
 
 
-def first_one_with_its_source(shadows: Sequence[Parameter], params: Sequence[Tensor]) -> int | None:
-    """The first shadow that is another name for a trained Parameter, if any.
+def one_with_their_sources(shadows: Sequence[Parameter], params: Sequence[Tensor]) -> list[int]:
+    """The shadows that are another name for a trained Parameter.
 
     Two models may well share one Parameter, or the memory of a frozen one.
     """
-    for i, (own, theirs) in enumerate(zip(addresses(shadows), addresses(params))):
-        is_shared = own == theirs != 0 and shadows[i] is not params[i] and shadows[i].size > 0
-        if is_shared and getattr(params[i], "requires_grad", False):
-            return i
-    return None
+    pairs = enumerate(zip(addresses(shadows), addresses(params)))
+    same = [i for i, (own, theirs) in pairs if own == theirs != 0]
+    return [i for i in same if shadows[i] is not params[i] and _is_trained(params[i])]
+
+
+def _is_trained(tensor: Tensor) -> bool:
+    return tensor.size > 0 and getattr(tensor, "requires_grad", False)
 
 
 _for_each = ops.HyperMap()

@@ -84,15 +84,12 @@ def lars_step(
 def lars_scale(
     params: Sequence[Tensor], grads: Sequence[Tensor], adapt: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
-    """The first half of `lars_step`: the gradients that another optimizer steps with.
-
-    `adapt` is a tuple, and the first two settings are Tensors.
-    """
+    """The first half of `lars_step`: the gradients that another optimizer steps with."""
     _require_lists_to_scale(params, grads)
 
     def scale(first: int, stop: int) -> Any:
         own = [_part(values, first, stop) for values in settings[:2]]
-        chosen = _adapt_part(adapt, first, stop)
+        chosen = _adapt(_part(adapt, first, stop), stop - first)
         return _scaled(params[first:stop], grads[first:stop], chosen, (*own, *settings[2:]))
 
     return in_groups(scale, 0, len(params))
@@ -107,9 +104,12 @@ def _scaled(params: Sequence[Tensor], grads: Sequence[Tensor], adapt: Tensor, se
     return dispatch_lists(op, fallback_scale, (adapt,), (params, grads), checked)[:count]
 
 
-def _part(values: Tensor, first: int, stop: int) -> Tensor:
-    """A setting is one value, or one per tensor."""
-    return values[first:stop] if values.size > stop - first else values
+def _part(values: Any, first: int, stop: int) -> Any:
+    """Of a setting that is one value, or one per tensor."""
+    if isinstance(values, (tuple, list)):
+        return values[first:stop]
+    is_longer = isinstance(values, Tensor) and values.size > stop - first
+    return values[first:stop] if is_longer else values
 
 
 @staged
@@ -164,11 +164,6 @@ def _adapt(adapt: Any, count: int) -> Tensor:
         return _vector((check.flag("adapt", adapt),) * count)
     _require_length("adapt", len(adapt), count)
     return _vector(tuple(check.flag("adapt", value) for value in adapt))
-
-
-@staged
-def _adapt_part(adapt: Any, first: int, stop: int) -> Tensor:
-    return _adapt(adapt[first:stop], stop - first)
 
 
 @staged

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor
+from mindspore import Tensor, nn
 from mindspore.train import Callback, RunContext
 
 from mindspore_fused.nn import EMA
@@ -40,45 +40,62 @@ class EMACallback(Callback):
     files gets the EMA back.
     """
 
+    # Of the run that is under way. A subclass need not call __init__.
     _watcher: StepWatcher | None = None
+    _undo: ExitStack | None = None  # Of what the run has changed in other callbacks.
+    _is_first_epoch = False
 
     def __init__(self, ema: EMA) -> None:
         if not isinstance(ema, EMA):
             raise TypeError(f"ema must be a mindspore_fused.nn.EMA, not {type(ema).__name__}")
         self.ema = ema
         self._last_step = 0
-        self._undo = ExitStack()  # Of what the run has changed in other callbacks.
 
     def on_train_begin(self, run_context: RunContext) -> None:
-        if self._join_run(run_context) and self.ema._is_untouched():
-            warnings.warn(
-                "the optimizer has taken steps, but the average starts anew. To resume it, load "
-                "the checkpoint into the EMA too: ms.load_checkpoint(file, ema)",
-                stacklevel=2,
-            )
-
-    def _join_run(self, run_context: RunContext) -> bool:
-        """Returns whether the run continues an earlier one."""
         network = run_value(run_context, "train_network")
         if network is None:
-            return False
-        self._watcher = StepWatcher(network, self.ema.online_model.trainable_params())
+            return
+        self._watcher = StepWatcher(network, self.ema._shadows.model.trainable_params())
+        self._undo, self._is_first_epoch = ExitStack(), True
         callbacks = list(run_value(run_context, "list_callback") or ())
-        savers = savers_among(callbacks)
-        save_with(savers, self.ema, network, self._undo)
+        save_with(savers_among(callbacks), self.ema, network, self._undo)
         averaging = [callback for callback in callbacks if isinstance(callback, EMACallback)]
         if averaging[-1:] == [self] and (early := savers_among(callbacks[: callbacks.index(self)])):
             save_after(self, early, self._undo)
-        is_resumed = self._watcher.steps_taken() > 0
-        if self.ema._is_untouched() and (is_resumed or not self._watcher.can_count):
-            resume_from(savers, self.ema, network)
-        return is_resumed
+        if not self._watcher.follows_a_run() and (
+            self._watcher.steps_taken() > 0 or not self._watcher.can_count
+        ):
+            self._look_for_average(run_context, network)
+
+    def _look_for_average(self, run_context: RunContext, loaded: nn.Cell) -> None:
+        if self.ema._is_untouched():
+            savers = savers_among(run_value(run_context, "list_callback") or ())
+            if path := resume_from(savers, self.ema, loaded):
+                print(f"{type(self).__name__}: the average continues from {path}", flush=True)
 
     def __exit__(self, *error: Any) -> None:
-        self._undo.__exit__(*error)
+        if self._undo and self._watcher:
+            self._undo.__exit__(*error)
+            if error[0] is None:
+                self._watcher.end_run()
 
     def on_train_epoch_begin(self, run_context: RunContext) -> None:
         self._last_step = run_context.original_args().cur_step_num
+        # Only now is initial_epoch known, and has every callback that restores a run done so.
+        if self._is_first_epoch and self._watcher and not self._watcher.follows_a_run():
+            if epochs_done(run_context) > 0:
+                self._look_for_average(run_context, self.ema._shadows.model)
+            if epochs_done(run_context) > 0 or self._watcher.steps_taken() > 0:
+                self._on_resume(run_context)
+        self._is_first_epoch = False
+
+    def _on_resume(self, run_context: RunContext) -> None:
+        if self.ema._is_untouched():
+            warnings.warn(
+                "this run continues an earlier one, but the average starts anew. To resume it, "
+                "save the EMA too, and load it: ms.load_checkpoint(file, ema)",
+                stacklevel=2,
+            )
 
     def on_train_step_begin(self, run_context: RunContext) -> None:
         # The count shows what happens. The sink flag does not: some devices and modes ignore it.
@@ -91,10 +108,10 @@ class EMACallback(Callback):
             )
         self._last_step = step
         if self._watcher:
-            self._watcher.begin()
+            self._watcher.begin_step()
 
     def on_train_step_end(self, run_context: RunContext) -> None:
-        if not (self._watcher and self._watcher.was_skipped(run_value(run_context, "net_outputs"))):
+        if not (self._watcher and self._watcher.was_skipped()):
             self.ema.update()
 
 

@@ -63,7 +63,7 @@ class EmaEvalCallBack(EMACallback):
         self.best_ema_accuracy, self.best_ema_epoch = _accuracy_and_epoch(scores.best_ema)
 
     def on_train_begin(self, run_context: RunContext) -> None:
-        self._join_run(run_context)
+        super().on_train_begin(run_context)
         if not self._has_begun:
             if self.ema._is_untouched():
                 self.ema.copy_params_from_model_to_ema()  # Weights may have been loaded meanwhile.
@@ -79,9 +79,13 @@ class EmaEvalCallBack(EMACallback):
         if _is_first_worker():
             self._files.prepare()
 
+    def _on_resume(self, run_context: RunContext) -> None:
+        if self._epoch == epochs_done(run_context) == 0:  # last.ckpt, but no start_epoch?
+            self._files.check_weights(run_value(run_context, "train_network"), -1)
+
     def _resume(self, run_context: RunContext) -> None:
         self._keep(self._files.load_scores())
-        if self.ema.step == 0:  # Else it came from a checkpoint, along with the weights.
+        if self.ema._step == 0:  # Else it came from a checkpoint, along with the weights.
             self._files.load_average(self.ema, self._epoch - 1)
             if (network := run_value(run_context, "train_network")) is not None:
                 self._files.check_weights(network, self._epoch - 1)

@@ -4,66 +4,80 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 from mindspore import Parameter, nn
 
 _COUNTERS = ("global_step", "state_step")  # Of mindspore.nn's optimizers, and of the newer ones.
+_WITNESSES = 16
 
 
 class StepWatcher:
-    """Reads the step counts of the optimizers in `network` that train some of `weights`."""
+    """Watches the optimizers in `network` that train some of `weights`.
+
+    MindSpore's own count their steps. Others may not count, or count calls, so there a sample of
+    the weights tells.
+    """
 
     def __init__(self, network: nn.Cell, weights: Sequence[Parameter]) -> None:
-        self._weights, own = weights, set(map(id, weights))
-        self._scales_loss = isinstance(network, nn.TrainOneStepWithLossScaleCell)
-        optimizers = [
-            cell
+        own = set(map(id, weights))
+        optimizers = {
+            cell: trained
             for _, cell in network.cells_and_names()
-            if isinstance(trained := getattr(cell, "parameters", None), (tuple, list))
-            and not own.isdisjoint(map(id, trained))
-        ]
-        counters = [_counter(optimizer) for optimizer in optimizers]
-        self._counters: list[Any] = [] if any(c is None for c in counters) else counters
+            if isinstance(held := getattr(cell, "parameters", None), (tuple, list))
+            and (trained := [weight for weight in held if id(weight) in own])
+        }
+        counters = {optimizer: _counter(optimizer) for optimizer in optimizers}
+        self._counters = [c for c in counters.values() if c is not None]
+        self._trusted = [c for o, c in counters.items() if c is not None and _is_stock(o)]
+        self._witnesses = [w for trained in optimizers.values() for w in _sample(trained)]
+        self.can_count = len(self._trusted) == len(optimizers) > 0
         self._before: tuple[list[int], int | None] | None = None
 
-    @property
-    def can_count(self) -> bool:
-        return bool(self._counters)
-
     def steps_taken(self) -> int:
-        return max(self._counts(), default=0)
+        return max(_counts(self._counters), default=0)
 
-    def _counts(self) -> list[int]:
-        return [int(counter.asnumpy().max()) for counter in self._counters]
+    def end_run(self) -> None:
+        for counter in self._counters:
+            counter._count_after_run = self.steps_taken()
+
+    def follows_a_run(self) -> bool:
+        """Whether the optimizer is as a run in this process left it, and so was not loaded."""
+        ended_at = [getattr(counter, "_count_after_run", None) for counter in self._counters]
+        return self.steps_taken() in ended_at
+
+    def begin_step(self) -> None:
+        counts = _counts(self._trusted)
+        # A count of 0 proves nothing yet: the train cell may hold an optimizer and never call it.
+        self._before = counts, None if self.can_count and all(counts) else self._checksum()
+
+    def was_skipped(self) -> bool:
+        before, self._before = self._before, None
+        if before is None or not self._witnesses:
+            return False
+        counts, checksum = before
+        return counts == _counts(self._trusted) and (
+            checksum is None or checksum == self._checksum()
+        )
 
     def _checksum(self) -> int:
-        checksum = 0
-        for weight in self._weights:
-            checksum = zlib.crc32(weight.asnumpy().tobytes(), checksum)
-        return checksum
+        return zlib.crc32(b"".join(weight.asnumpy().tobytes() for weight in self._witnesses))
 
-    def begin(self) -> None:
-        # An optimizer of the user's own may never count. Until all have, the weights say too.
-        counts = self._counts()
-        self._before = counts, None if all(counts) else self._checksum()
 
-    def was_skipped(self, outputs: Any) -> bool:
-        before, self._before = self._before, None
-        if not (self._counters and before):
-            has_flag = self._scales_loss and isinstance(outputs, (tuple, list))
-            return has_flag and bool(outputs[1])
-        counts, checksum = before
-        if self._counts() != counts:
-            if not all(self._counts()):  # Optimizers that take turns, or one that does not count.
-                self._counters = []
-            return False
-        if checksum is not None and checksum != self._checksum():
-            self._counters = []
-            return False
-        return True
+def _counts(counters: Sequence[Parameter]) -> list[int]:
+    return [int(counter.asnumpy().max()) for counter in counters]
 
 
 def _counter(optimizer: nn.Cell) -> Parameter | None:
     held = (getattr(optimizer, name, None) for name in _COUNTERS)
     return next((counter for counter in held if isinstance(counter, Parameter)), None)
+
+
+def _is_stock(optimizer: nn.Cell) -> bool:
+    return type(optimizer).__module__.split(".")[0] in ("mindspore", "mindspore_fused")
+
+
+def _sample(weights: Sequence[Parameter]) -> list[Parameter]:
+    """The smallest of each stretch of the model, and the last, which is the last to be frozen."""
+    stretch = -(-len(weights) // _WITNESSES)
+    stretches = [weights[i : i + stretch] for i in range(0, len(weights), stretch)]
+    return [*[min(part, key=lambda weight: weight.size) for part in stretches], weights[-1]]

@@ -12,7 +12,7 @@ from mindspore_fused._catalog._sample import FLOATS
 from mindspore_fused._probes import Mismatch, is_accepted, probe
 from mindspore_fused.benchmark import workloads
 from tests.backends import BEST_CPU
-from tests.raw import InProcess, recorded_calls
+from tests.raw import InProcess, launch, recorded_calls
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -50,6 +50,10 @@ class Misreading(InProcess):
             for slot, value in zip(slots, inputs)
         ]
         return super().run(kernel, given, outputs)
+
+    def launch(self, kernel, args):
+        if launch(self._entry_points, kernel.name, *args) != 0:  # Such as a loss scale of 0.
+            raise Mismatch(self._entry_points.last_error())
 
 
 def is_caught(device, name):

@@ -2,7 +2,10 @@
 
 import copy
 import pickle
+import signal
 import warnings
+from contextlib import ExitStack
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
@@ -10,7 +13,9 @@ import pytest
 from mindspore import Parameter, nn
 
 import mindspore_fused as msf
+from mindspore_fused._runtime import dispatch_lists
 from mindspore_fused.nn import EMA, LARS
+from mindspore_fused.ops import _copy, _ema, _lars
 from tests.nn.test_ema import CONSTANT, Holder, Step, Weight, run, shadow, stepper
 from tests.numeric import assert_close, exact, parameter, tensor
 
@@ -141,7 +146,7 @@ def test_a_file_with_the_average_for_weights_is_no_resume(mode, tmp_path):
     with pytest.warns(UserWarning, match=r"saved inside averaged\(\)"):
         ms.load_param_into_net(step, saved_while_swapped(tmp_path / "a.ckpt"))
     assert_close(step.model(), [2])
-    with pytest.raises(RuntimeError, match="the live ones are lost"):
+    with pytest.raises(RuntimeError, match="not the live ones"):
         step(tensor([6]))
     ema.copy_params_from_model_to_ema()
     assert run(ema, step, [shadow(ema) + 2]) == [exact(step.model.w) - 1]
@@ -222,7 +227,55 @@ def test_members_of_the_copied_cell():
         return ema.step + 1
 
     assert next_step() == 41
-    ema.step, ema.update_every = 3, 3
-    assert ema.step == 3
-    with pytest.raises(AttributeError, match="update_every"):
+    with pytest.warns(UserWarning, match="update_every has no effect"):
         ema.update_every = 4
+
+
+def test_a_subclass_keeps_its_own_members():
+    class Counting(EMA):
+        def update(self):
+            self.step += 10
+            super().update()
+
+    ema = Counting(Weight())
+    ema.step, ema.ema_params, ema.online_model = 0, [], None
+    ema.update()
+    assert (ema.step, ema.parameters_dict()["ema_step"]) == (10, 1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_swaps_end_in_any_order(order):
+    model = Weight(1)
+    first = EMA(model)
+    model.w.copy_(tensor([2]))
+    second = EMA(model, prefix="second")
+    model.w.copy_(tensor([3]))
+    first.synchronize()
+    second.synchronize()
+    seen = [(ema.desynchronize(), exact(model.w))[1] for ema in (first, second)[::order]]
+    assert seen == [2 if order == 1 else 1, 3]
+
+
+@pytest.mark.parametrize("action", ["lars", "update", "synchronize", "desynchronize"])
+def test_ctrl_c_waits_for_a_whole_update(route, action):
+    model = Weight(1)
+    ema = EMA(model, 0.5, **CONSTANT)
+    lars = LARS(nn.Momentum([model.w], 1.0, 0.0), lars_filter=lambda _: False)
+    model.w.copy_(tensor([3]))
+    if action == "desynchronize":
+        ema.synchronize()
+
+    def interrupting(*args):
+        signal.raise_signal(signal.SIGINT)
+        return dispatch_lists(*args)
+
+    with route.selected(), ExitStack() as patches:
+        # MindSpore's own handler would end the process.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for module in (_copy, _ema, _lars):
+            patches.enter_context(mock.patch.object(module, "dispatch_lists", interrupting))
+        with pytest.raises(KeyboardInterrupt):
+            lars((tensor([-1]),)) if action == "lars" else getattr(ema, action)()
+    want = {"lars": [4, 1, 1, 0], "update": [3, 0, 2, 1]}.get(action, [3, 0, 1, 0])
+    assert exact([model.w, lars.global_step, *ema.ema_params, ema.step]) == want
+    ema.update()

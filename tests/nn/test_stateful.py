@@ -10,6 +10,7 @@ import pytest
 from mindspore import Parameter, nn
 
 import mindspore_fused as msf
+from mindspore_fused._runtime import without_amp
 from tests import reference
 from tests.numeric import assert_all_close, exact, tensor
 
@@ -134,7 +135,7 @@ class Job:
 
     def fail_inside_mindspore(self):
         with pytest.raises((RuntimeError, ValueError)):
-            ms.ops.matmul(msf.ops.gelu(tensor([1, 2])), tensor([1, 2, 3])).asnumpy()
+            without_amp(lambda: ms.ops.matmul(tensor([1, 2]), tensor([1, 2, 3])).asnumpy())
 
     def _compare(self, tensors, want):
         assert_all_close(list(tensors), want, [4] * len(want))

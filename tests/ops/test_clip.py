@@ -104,10 +104,14 @@ def test_norm_beyond_float32(cpu_backend):
         assert_close(ops.clip_by_global_norm([tensor([3e38] * 4)], 1000.0)[0], [500] * 4)
 
 
+INT_LIMIT = tensor(2, ms.int32)
+
+
 def stock_forms(clip, g):
     return (
         clip(g),
         clip(g, 2),
+        clip((g,), INT_LIMIT),
         clip((g,), 1.0, None),
         clip(x=(g, g), clip_norm=2.0, use_norm=None),
         clip([g], use_norm=None),

@@ -140,8 +140,19 @@ def test_kernels_refuse_an_overlap_themselves(native_backend):
 def test_teacher_and_student_from_one_dict(backend):
     student = parameter([1])
     teacher = holding(student)
-    with backend.selected(), pytest.raises(ValueError, match="could never lag behind"):
+    with backend.selected(), pytest.raises(ValueError, match="nothing to average"):
         ops.ema_update([teacher], [student], 0.5)
+
+
+def test_teacher_that_shares_a_part(backend):
+    student = [parameter([1]), parameter([2])]
+    teacher = [holding(student[0]), parameter([0])]
+    with backend.running("EmaUpdate"):
+        with pytest.warns(UserWarning, match="memory of their own"):
+            ops.ema_update(teacher, student, 0.5)
+        student[0].copy_(tensor([3]))
+        ops.ema_update(teacher, student, 0.5)
+        assert exact(teacher) == [2, 1.5]
 
 
 def test_what_may_be_shared(backend):

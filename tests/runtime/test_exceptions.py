@@ -30,7 +30,8 @@ def test_after_errors_of_mindspore_and_interrupts(backend, tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**31, -1))
         for call in calls * 2:
             try:
-                call(one.broadcast_to((1, 1, size, size))).asnumpy()
+                # Read inside, so that the error surfaces in our call however late it comes.
+                without_amp(lambda: call(one.broadcast_to((1, 1, size, size))).asnumpy())
             except RuntimeError:
                 assert_it_works()
             else:
@@ -99,4 +100,19 @@ def test_our_own_errors_leave_amp_on():
                 return x * x
         assert Catching().to_float(ms.float16)(x).dtype == ms.float16
         assert (x * x).dtype == ms.float32
+    """)
+
+
+def test_the_handler_of_ctrl_c_is_left_as_it_was():
+    python("""
+        import ctypes
+        def handler():
+            action = (ctypes.c_uint64 * 32)()
+            ctypes.CDLL(None).sigaction(2, None, action)
+            return action[0]
+        pythons = handler()
+        (x + 1).asnumpy()
+        mindspores = handler()
+        msf.nn.EMA(ms.nn.Dense(1, 1), update_every=1).update()
+        assert handler() == mindspores != pythons
     """)

@@ -74,6 +74,27 @@ def test_fine_tuning_in_the_same_folder_is_no_resume(tmp_path):
     assert tuned.callback.ema.step == 4
 
 
+def test_loading_the_network_alone(tmp_path):
+    Run(tmp_path).train(1)
+    resumed = Run(tmp_path)
+    ms.load_checkpoint(str(tmp_path / "run-1_4.ckpt"), resumed.net)
+    resumed.train(2, initial_epoch=1)
+    assert resumed.callback.ema.step == 8
+
+
+def test_a_new_ema_for_a_second_stage_stays_new(tmp_path):
+    class WithoutInit(EMACallback):
+        def __init__(self, ema):
+            self.ema = ema
+
+    run = Run(tmp_path)
+    run.train(1)
+    run.callbacks[0] = WithoutInit(msf.nn.EMA(run.net))
+    with no_warning():
+        run.train(1)
+    assert run.callbacks[0].ema.step == 4
+
+
 def test_checkpoints_that_cannot_hold_the_average(tmp_path):
     two = Run(tmp_path)
     two.callbacks.append(EMACallback(msf.nn.EMA(two.net)))
@@ -148,6 +169,7 @@ def test_a_damaged_file_is_named_and_nothing_is_overwritten(tmp_path, name, dama
     [
         ("ema_scores.json", {"start_epoch": 2}, r"ema_scores\.json is missing"),
         ("ema-1.ckpt", {"start_epoch": 2}, r"ema-1\.ckpt is missing"),
+        ("ema_best.ckpt", {}, "start_epoch should be 2"),
         ("ema_best.ckpt", {"start_epoch": 1}, r"last\.ckpt is from epoch 1"),
         ("ema_best.ckpt", {"start_epoch": 2, "loads": False}, r"differ from .*last\.ckpt"),
     ],

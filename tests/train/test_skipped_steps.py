@@ -57,7 +57,7 @@ def train(make_step, optimizer, inputs):
 INPUTS = [np.inf, 1, np.inf, np.inf, 1, np.inf]
 
 
-@pytest.mark.parametrize("optimizer", ["stock", "lars", "experimental"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_train_cell_of_the_users(mode, optimizer):
     assert train(Guarded, optimizer, INPUTS) == (2, -1.25)
 
@@ -70,5 +70,22 @@ def test_loss_scaling(mode, optimizer):
     assert train(scaled, optimizer, INPUTS) == (2, -1.25)
 
 
-def test_an_optimizer_that_never_counts_is_still_averaged():
-    assert train(Guarded, "uncounted", [1, 1]) == (2, -1.25)
+def test_an_optimizer_that_counts_every_call():
+    class Accumulating(Guarded):
+        def construct(self, x):
+            ops.assign_add(self.optimizer.global_step, self.optimizer.global_step_increase_tensor)
+            return super().construct(x)
+
+    assert train(Accumulating, "uncounted", INPUTS) == (2, -1.25)
+
+
+def test_an_optimizer_that_is_never_called():
+    class ByHand(Guarded):
+        def construct(self, x):
+            return ops.assign_sub(self.model.weight, x)
+
+    assert train(ByHand, "stock", [1, 1]) == (2, -1.25)
+
+
+def test_a_step_at_a_rate_of_zero_is_a_step():
+    assert train(Guarded, "stock", [0, 0]) == (2, 0)
