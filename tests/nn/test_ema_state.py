@@ -270,7 +270,8 @@ def test_ctrl_c_waits_for_a_whole_update(route, action):
         return dispatch_lists(*args)
 
     with route.selected(), ExitStack() as patches:
-        # MindSpore's own handler would end the process.
+        # MindSpore installs a handler at its first op, and that would end the process.
+        (tensor(0) + 1).asnumpy()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for module in (_copy, _ema, _lars):
             patches.enter_context(mock.patch.object(module, "dispatch_lists", interrupting))

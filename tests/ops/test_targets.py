@@ -72,8 +72,10 @@ def test_views(backend, update, view):
 
 
 def test_a_reshaped_parameter_is_found_off_the_cpu_too():
+    """That rests on `assign` refusing a view, which it does not on MindSpore 2.7."""
     with mock.patch.object(targets, "_is_on_cpu", return_value=False):
-        assert "view" in targets.why_unwritable(holding(VIEWS["reshaped"]()))
+        is_found = targets.why_unwritable(holding(VIEWS["reshaped"]())) is not None
+        assert is_found != ms.__version__.startswith("2.7.")
         plain = parameter([1, 2])
         assert [targets.why_unwritable(plain) for _ in range(2)] == [None, None]
     assert_close(plain, [1, 2])
