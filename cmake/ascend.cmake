@@ -35,5 +35,5 @@ install(TARGETS msf_ascend LIBRARY DESTINATION .)
 
 # The glue works only with the MindSpore that compiled it, so that happens at first use.
 install(DIRECTORY csrc/ascend/glue DESTINATION csrc/ascend)
-install(FILES csrc/ascend/arguments.h csrc/ascend/context.h DESTINATION csrc/ascend)
+install(FILES csrc/ascend/arguments.h csrc/ascend/attention_arguments.h csrc/ascend/context.h DESTINATION csrc/ascend)
 install(FILES csrc/core/aot.h DESTINATION csrc/core)

@@ -146,67 +146,9 @@ struct MsfGelu {
   MsfSplit rows;
 };
 
-struct MsfMatrices {
-  MsfSpan span;
-  int64_t batch;
-  int64_t head;
-  int64_t row;
-  int64_t col;
-};
-
-struct MsfAttention {
-  MsfMatrices q;
-  MsfMatrices k;
-  MsfMatrices v;
-  MsfMatrices mask;
-  MsfMatrices out;
-  MsfMatrices dout;
-  MsfMatrices dq;
-  MsfMatrices dk;
-  MsfMatrices dv;
-  MsfSpan stats;
-  MsfSpan deltas;
-  uint64_t exchange;
-  uint64_t given_scale;
-  uint64_t causal;
-  int64_t heads;
-  int64_t kv_heads;
-  int64_t queries;
-  int64_t keys;
-  int64_t head_size;
-  MsfSplit tiles;
-};
-
 namespace msf::ascend {
 
 constexpr int32_t kTile = 4096;  // Floats that a vector core computes on at once.
 constexpr int32_t kStrip = 256;  // Columns, when partial sums are added up.
 
-// A cube core takes a tile of the scores, and each of its two vector cores half of the queries.
-constexpr int32_t kQueryTile = 64, kKeyTile = 128, kGradKeyTile = 64;
-
-// They pass matrices to each other through global memory: up to four kinds, for two steps.
-constexpr int64_t kSlotBytes = kQueryTile * kKeyTile * 4, kExchangeBytes = 8 * kSlotBytes;
-
 }  // namespace msf::ascend
-
-// Each starts the kernel of its name.
-extern "C" {
-void msf_launch_copy(void* stream, const MsfCopy* args);
-void msf_launch_copy_integers(void* stream, const MsfCopy* args);
-void msf_launch_ema(void* stream, const MsfEma* args);
-void msf_launch_lars_squares(void* stream, const MsfLars* args);
-void msf_launch_lars_scale(void* stream, const MsfLars* args);
-void msf_launch_lars_step(void* stream, const MsfLars* args);
-void msf_launch_sum_squares(void* stream, const MsfSumSquares* args);
-void msf_launch_global_norm(void* stream, const MsfGlobalNorm* args);
-void msf_launch_clip(void* stream, const MsfClip* args);
-void msf_launch_column_sums(void* stream, const MsfColumnSums* args);
-void msf_launch_layer_norm(void* stream, const MsfLayerNorm* args);
-void msf_launch_layer_norm_grad(void* stream, const MsfLayerNormGrad* args);
-void msf_launch_gelu(void* stream, const MsfGelu* args);
-void msf_launch_attention(void* stream, const MsfAttention* args);
-void msf_launch_attention_deltas(void* stream, const MsfAttention* args);
-void msf_launch_attention_query_grad(void* stream, const MsfAttention* args);
-void msf_launch_attention_key_grad(void* stream, const MsfAttention* args);
-}

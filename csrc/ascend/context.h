@@ -1,7 +1,7 @@
 // What the Ascend library takes in the place of a bare stream.
 #pragma once
 
-#include "ascend/arguments.h"
+#include "ascend/attention_arguments.h"
 
 namespace msf::ascend {
 

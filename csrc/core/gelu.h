@@ -26,8 +26,7 @@ struct Gelu {
 
 struct GeluGrad {
   int64_t rows, cols;
-  Span x, dy, bias{}, dx;
-  float* dbias = nullptr;
+  Span x, dy, bias{}, dx, dbias{};
   const int64_t* use_tanh;
   Tensor scratch{};
 
@@ -41,7 +40,7 @@ struct GeluGrad {
     use_tanh = args.next("use_tanh").integer();
     dx = args.next("dx").like(input);
     if (with_bias) {
-      dbias = args.next("dbias").float32s(cols);
+      dbias = args.next("dbias").floats(cols);
       scratch = args.next("workspace");
     }
   }

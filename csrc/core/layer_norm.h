@@ -40,8 +40,7 @@ struct ResidualLayerNorm : LayerNorm {
 // `dsum`, the gradient of a residual sum, is added to dx.
 struct LayerNormGrad {
   int64_t rows, cols;
-  Span x, dy, dsum, weight, dx;
-  float *dweight, *dbias;
+  Span x, dy, dsum, weight, dx, dweight, dbias;
   const float* eps;
   Tensor scratch;
 
@@ -55,8 +54,8 @@ struct LayerNormGrad {
     weight = args.next("weight").optional_floats(cols);
     eps = args.next("eps").number();
     dx = args.next("dx").like(input);
-    dweight = args.next("dweight").float32s(cols);
-    dbias = args.next("dbias").float32s(cols);
+    dweight = args.next("dweight").floats(cols);
+    dbias = args.next("dbias").floats(cols);
     scratch = args.next("workspace");
   }
 

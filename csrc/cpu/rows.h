@@ -42,7 +42,8 @@ class RowBlocks {
 class ColumnSums {
  public:
   static int64_t floats_needed(int64_t rows, int64_t cols) {
-    return RowBlocks::for_column_sums(rows, cols).size() * pitch(cols) + kLine;
+    const int64_t blocks = RowBlocks::for_column_sums(rows, cols).size();
+    return std::max<int64_t>(blocks, 1) * pitch(cols) + kLine;
   }
 
   ColumnSums(float* memory, int64_t blocks, int64_t cols) : blocks_(blocks), cols_(cols) {
@@ -57,15 +58,19 @@ class ColumnSums {
     return row;
   }
 
-  void finish(float* sums) const {
+  // Adds them up in the first block's row, and rounds once.
+  void finish(Span sums) const {
+    if (blocks_ == 0) start(0);
     const int64_t width = pitch(ceil_div(4 * kTaskElements, std::max<int64_t>(blocks_, 1)));
     parallel_for(ceil_div(cols_, width), [&](int64_t task) {
       const int64_t first = task * width, n = std::min(width, cols_ - first);
-      std::fill_n(sums + first, n, 0.0f);
-      for (int64_t block = 0; block < blocks_; ++block) {
-        const float* row = partials_ + block * pitch(cols_);
-        for (int64_t j = first; j < first + n; ++j) sums[j] += row[j];
+      float* totals = partials_ + first;
+      for (int64_t block = 1; block < blocks_; ++block) {
+        const float* row = totals + block * pitch(cols_);
+        for (int64_t j = 0; j < n; ++j) totals[j] += row[j];
       }
+      for_each_vector(
+          n, [&](int64_t j, auto count) { store(sums, first + j, load(totals + j), count); });
     });
   }
 

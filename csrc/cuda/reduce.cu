@@ -8,8 +8,7 @@ namespace {
 constexpr int kWarps = 16;
 
 // A lane takes a column, and a warp every 16th part.
-__global__ void add_up_parts_kernel(const float* partials, int64_t parts, int64_t cols,
-                                    float* sums) {
+__global__ void add_up_parts_kernel(const float* partials, int64_t parts, int64_t cols, Span sums) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int64_t col = int64_t{blockIdx.x} * kWarp + lane;
   float sum = 0;
@@ -21,7 +20,7 @@ __global__ void add_up_parts_kernel(const float* partials, int64_t parts, int64_
   __syncthreads();
   if (warp > 0 || col >= cols) return;
   for (int other = 1; other < kWarps; ++other) sum += of_warp[other][lane];
-  sums[col] = sum;
+  store(sums, col, Floats<1>{sum});
 }
 
 }  // namespace
@@ -31,7 +30,7 @@ int64_t column_sum_parts(int64_t rows, int64_t cols) {
   return std::min(rows, std::clamp<int64_t>((1 << 21) / std::max<int64_t>(cols, 1), 128, 2048));
 }
 
-void add_up_parts(const float* partials, int64_t parts, int64_t cols, float* sums, void* stream) {
+void add_up_parts(const float* partials, int64_t parts, int64_t cols, Span sums, void* stream) {
   const Grid grid{ceil_div<int64_t>(cols, kWarp), kWarps * kWarp, sizeof(float[kWarps][kWarp])};
   launch(add_up_parts_kernel, grid, stream, partials, parts, cols, sums);
 }

@@ -38,6 +38,6 @@ MSF_DEVICE Pack<T, N> block_sum(Pack<T, N> x) {
 // floats.
 int64_t column_sum_parts(int64_t rows, int64_t cols);
 
-void add_up_parts(const float* partials, int64_t parts, int64_t cols, float* sums, void* stream);
+void add_up_parts(const float* partials, int64_t parts, int64_t cols, Span sums, void* stream);
 
 }  // namespace msf::cuda

@@ -1,4 +1,8 @@
 #include "core/attention.h"
+#include "aclrtlaunch_msf_attention.h"
+#include "aclrtlaunch_msf_attention_deltas.h"
+#include "aclrtlaunch_msf_attention_key_grad.h"
+#include "aclrtlaunch_msf_attention_query_grad.h"
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
@@ -25,10 +29,10 @@ MsfAttention attention_arguments(const Attention& p, void* context) {
 }
 
 // Over `heads` matrices of `length` rows, in tiles of `tile`.
-void launch_over(void (*launcher)(void*, const MsfAttention*), void* context, MsfAttention args,
-                 int64_t heads, int64_t length, int64_t tile, int cores) {
+void launch_over(Stub<MsfAttention> stub, void* context, MsfAttention args, int64_t heads,
+                 int64_t length, int64_t tile, int cores) {
   args.tiles = split(heads * ceil_div(length, tile), cores);
-  if (args.tiles.count > 0) launch(launcher, context, args);
+  if (args.tiles.count > 0) launch(stub, args.tiles.cores, context, args);
 }
 
 }  // namespace
@@ -42,8 +46,8 @@ const char* msf::backend::refusal(const AttentionKind& kind) {
 
 void msf::backend::run(const Attention& p, void* context) {
   using namespace ascend;
-  launch_over(msf_launch_attention, context, attention_arguments(p, context), p.batch * p.heads,
-              p.queries, kQueryTile, cube_cores());
+  launch_over(aclrtlaunch_msf_attention, context, attention_arguments(p, context),
+              p.batch * p.heads, p.queries, kQueryTile, cube_cores());
 }
 
 void msf::backend::run(const AttentionGrad& p, void* context) {
@@ -53,11 +57,11 @@ void msf::backend::run(const AttentionGrad& p, void* context) {
   args.dout = matrices(p.dout), args.dq = matrices(p.dq), args.dk = matrices(p.dk),
   args.dv = matrices(p.dv);
   args.deltas = of(p.scratch.workspace(heads * p.queries));
-  launch_over(msf_launch_attention_deltas, context, args, heads, p.queries, kQueryTile / 2,
+  launch_over(aclrtlaunch_msf_attention_deltas, context, args, heads, p.queries, kQueryTile / 2,
               vector_cores());
-  launch_over(msf_launch_attention_query_grad, context, args, heads, p.queries, kQueryTile,
+  launch_over(aclrtlaunch_msf_attention_query_grad, context, args, heads, p.queries, kQueryTile,
               cube_cores());
-  launch_over(msf_launch_attention_key_grad, context, args, p.batch * p.kv_heads, p.keys,
+  launch_over(aclrtlaunch_msf_attention_key_grad, context, args, p.batch * p.kv_heads, p.keys,
               kGradKeyTile, cube_cores());
 }
 

@@ -1,11 +1,13 @@
 #include "core/clip.h"
+#include "aclrtlaunch_msf_clip.h"
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
 void msf::backend::run(const ClipByNorm& p, void* context) {
   using namespace ascend;
   for (const MsfBatch& batch : Batches(p.x_and_y)) {
-    launch(msf_launch_clip, context, {batch, number_at(p.norm), number_at(p.clip_norm)});
+    launch(aclrtlaunch_msf_clip, batch.tiles.cores, context,
+           {batch, number_at(p.norm), number_at(p.clip_norm)});
   }
 }
 

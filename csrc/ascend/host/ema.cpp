@@ -1,11 +1,12 @@
 #include "core/ema.h"
+#include "aclrtlaunch_msf_ema.h"
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
 void msf::backend::run(const EmaUpdate& p, void* context) {
   using namespace ascend;
   for (const MsfBatch& batch : Batches(p.pairs.floats)) {
-    launch(msf_launch_ema, context, {batch, number_at(p.rate)});
+    launch(aclrtlaunch_msf_ema, batch.tiles.cores, context, {batch, number_at(p.rate)});
   }
   run(p.copy_of_integers(), context);
 }

@@ -1,4 +1,5 @@
 #include "core/gelu.h"
+#include "aclrtlaunch_msf_gelu.h"
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
@@ -18,7 +19,7 @@ MsfGelu gelu_arguments(const Problem& p, Span result) {
 void msf::backend::run(const Gelu& p, void* context) {
   using namespace ascend;
   const MsfGelu args = gelu_arguments(p, p.y);
-  if (args.numel > 0) launch(msf_launch_gelu, context, args);
+  if (args.numel > 0) launch(aclrtlaunch_msf_gelu, args.rows.cores, context, args);
 }
 
 void msf::backend::run(const GeluGrad& p, void* context) {
@@ -26,7 +27,7 @@ void msf::backend::run(const GeluGrad& p, void* context) {
   MsfGelu args = gelu_arguments(p, p.dx);
   float* partials = p.bias ? p.scratch.workspace(args.rows.cores * p.cols) : nullptr;
   args.dy = of(p.dy), args.partials = of(partials);
-  if (args.numel > 0) launch(msf_launch_gelu, context, args);
+  if (args.numel > 0) launch(aclrtlaunch_msf_gelu, args.rows.cores, context, args);
   if (p.bias) add_up_parts(partials, args.rows.cores, p.cols, p.dbias, context);
 }
 

@@ -1,4 +1,6 @@
 #include "core/global_norm.h"
+#include "aclrtlaunch_msf_global_norm.h"
+#include "aclrtlaunch_msf_sum_squares.h"
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
@@ -6,8 +8,10 @@ void msf::backend::run(const GlobalNorm& p, void* context) {
   using namespace ascend;
   const Batches batches(p.x);
   const MsfSquares squares{of(p.scratch.workspace(batches.tiles + 1)), batches.tiles};
-  for (const MsfBatch& batch : batches) launch(msf_launch_sum_squares, context, {batch, squares});
-  launch(msf_launch_global_norm, context, {squares, of(p.norm)});
+  for (const MsfBatch& batch : batches) {
+    launch(aclrtlaunch_msf_sum_squares, batch.tiles.cores, context, {batch, squares});
+  }
+  launch(aclrtlaunch_msf_global_norm, /*blocks=*/1, context, {squares, of(p.norm)});
 }
 
 MSF_ENTRY_POINT(GlobalNorm)

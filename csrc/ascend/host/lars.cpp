@@ -1,4 +1,7 @@
 #include "core/lars.h"
+#include "aclrtlaunch_msf_lars_scale.h"
+#include "aclrtlaunch_msf_lars_squares.h"
+#include "aclrtlaunch_msf_lars_step.h"
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
@@ -21,13 +24,13 @@ MsfLarsSettings addresses_of(const LarsSettings& s) {
 }
 
 // Two launches, because a barrier across cores can deadlock beside another stream.
-void run_lars(const LarsProblem& p, void (*launch_rule)(void*, const MsfLars*), void* context) {
+void run_lars(const LarsProblem& p, Stub<MsfLars> rule, void* context) {
   const Batches batches(p.entries);
   const MsfSquares squares{of(p.scratch.workspace(2 * batches.tiles)), batches.tiles};
   for (const MsfBatch& batch : batches) {
     const MsfLars args{batch, addresses_of(p.settings), squares};
-    launch(msf_launch_lars_squares, context, args);
-    launch(launch_rule, context, args);
+    launch(aclrtlaunch_msf_lars_squares, batch.tiles.cores, context, args);
+    launch(rule, batch.tiles.cores, context, args);
   }
 }
 
@@ -35,11 +38,11 @@ void run_lars(const LarsProblem& p, void (*launch_rule)(void*, const MsfLars*), 
 }  // namespace msf::ascend
 
 void msf::backend::run(const LarsUpdate& p, void* context) {
-  ascend::run_lars(p, msf_launch_lars_step, context);
+  ascend::run_lars(p, aclrtlaunch_msf_lars_step, context);
 }
 
 void msf::backend::run(const LarsScale& p, void* context) {
-  ascend::run_lars(p, msf_launch_lars_scale, context);
+  ascend::run_lars(p, aclrtlaunch_msf_lars_scale, context);
 }
 
 MSF_ENTRY_POINT(LarsUpdate)

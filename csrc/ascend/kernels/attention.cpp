@@ -103,7 +103,3 @@ extern "C" __global__ __aicore__ void msf_attention(MsfAttention args) {
   AscendC::TPipe pipe;
   msf::ascend::run_sides<msf::ascend::ForwardCube, msf::ascend::ForwardVector>(pipe, args);
 }
-
-void msf_launch_attention(void* stream, const MsfAttention* args) {
-  MSF_LAUNCH(msf_attention, args->tiles.cores, stream, *args);
-}

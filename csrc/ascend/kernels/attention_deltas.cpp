@@ -26,7 +26,3 @@ extern "C" __global__ __aicore__ void msf_attention_deltas(MsfAttention args) {
   AscendC::TPipe pipe;
   msf::ascend::attention_deltas(pipe, args);
 }
-
-void msf_launch_attention_deltas(void* stream, const MsfAttention* args) {
-  MSF_LAUNCH(msf_attention_deltas, args->tiles.cores, stream, *args);
-}

@@ -1,6 +1,7 @@
 // A vector core's half of a tile of scores: 32 rows of 64 or 128 floats.
 #pragma once
 
+#include "ascend/attention_arguments.h"
 #include "ascend/kernels/attention_tile.h"
 #include "ascend/kernels/vector_core.h"
 

@@ -1,6 +1,7 @@
 // What a cube core and its two vector cores agree on: the problem, and how they pass matrices.
 #pragma once
 
+#include "ascend/attention_arguments.h"
 #include "ascend/kernels/common.h"
 #include "core/options.h"
 

@@ -8,7 +8,3 @@ extern "C" __global__ __aicore__ void msf_clip(MsfClip args) {
   VectorCore core(pipe);
   update<msf::ClipRule>(core, args.batch, args.norm, args.clip_norm);
 }
-
-void msf_launch_clip(void* stream, const MsfClip* args) {
-  MSF_LAUNCH(msf_clip, args->batch.tiles.cores, stream, *args);
-}

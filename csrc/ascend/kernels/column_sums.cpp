@@ -23,7 +23,3 @@ extern "C" __global__ __aicore__ void msf_column_sums(MsfColumnSums args) {
   AscendC::TPipe pipe;
   msf::ascend::column_sums(pipe, args);
 }
-
-void msf_launch_column_sums(void* stream, const MsfColumnSums* args) {
-  MSF_LAUNCH(msf_column_sums, args->strips.cores, stream, *args);
-}

@@ -6,12 +6,6 @@
 #include "ascend/arguments.h"
 #include "core/rule.h"
 
-#ifdef ASCENDC_CPU_DEBUG
-#define MSF_LAUNCH(kernel, blocks, stream, args) ICPU_RUN_KF(kernel, ((void)stream, blocks), args)
-#else
-#define MSF_LAUNCH(kernel, blocks, stream, args) kernel<<<blocks, nullptr, stream>>>(args)
-#endif
-
 namespace msf::ascend {
 
 using namespace AscendC;

@@ -2,6 +2,7 @@
 // the rows that a matrix lacks are zeros.
 #pragma once
 
+#include "ascend/attention_arguments.h"
 #include "ascend/kernels/common.h"
 
 namespace msf::ascend {

@@ -33,7 +33,3 @@ extern "C" __global__ __aicore__ void msf_ema(MsfEma args) {
   VectorCore core(pipe);
   update<EmaRule>(core, args.batch, args.rate, core.test, core.allocate());
 }
-
-void msf_launch_ema(void* stream, const MsfEma* args) {
-  MSF_LAUNCH(msf_ema, args->batch.tiles.cores, stream, *args);
-}

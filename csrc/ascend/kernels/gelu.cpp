@@ -91,7 +91,3 @@ extern "C" __global__ __aicore__ void msf_gelu(MsfGelu args) {
   AscendC::TPipe pipe;
   msf::ascend::GeluPass run(pipe, args);
 }
-
-void msf_launch_gelu(void* stream, const MsfGelu* args) {
-  MSF_LAUNCH(msf_gelu, args->rows.cores, stream, *args);
-}

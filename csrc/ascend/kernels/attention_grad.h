@@ -2,6 +2,8 @@
 // recompute the weights P, and dS = P * (dP - delta) * scale. The cube core then adds up
 // dq = dS * k along a row of tiles, or dk = dS^T * q and dv = P^T * dout along a column. Two
 // kernels do that without atomic sums, and so give the same bits on every run.
+#pragma once
+
 #include "ascend/kernels/attention_scores.h"
 #include "ascend/kernels/cube_core.h"
 
@@ -141,23 +143,3 @@ template <class T>
 using KeyGradCube = GradCube<T, true>;
 
 }  // namespace msf::ascend
-
-extern "C" __global__ __aicore__ void msf_attention_query_grad(MsfAttention args) {
-  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  AscendC::TPipe pipe;
-  msf::ascend::run_sides<msf::ascend::QueryGradCube, msf::ascend::GradVector<false>>(pipe, args);
-}
-
-void msf_launch_attention_query_grad(void* stream, const MsfAttention* args) {
-  MSF_LAUNCH(msf_attention_query_grad, args->tiles.cores, stream, *args);
-}
-
-extern "C" __global__ __aicore__ void msf_attention_key_grad(MsfAttention args) {
-  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  AscendC::TPipe pipe;
-  msf::ascend::run_sides<msf::ascend::KeyGradCube, msf::ascend::GradVector<true>>(pipe, args);
-}
-
-void msf_launch_attention_key_grad(void* stream, const MsfAttention* args) {
-  MSF_LAUNCH(msf_attention_key_grad, args->tiles.cores, stream, *args);
-}
