@@ -44,14 +44,18 @@ struct LayerNormGrad {
   const float* eps;
   Tensor scratch;
 
-  explicit LayerNormGrad(Arguments& args) {
+  explicit LayerNormGrad(Arguments& args, bool is_affine = false) {
     const Tensor& input = args.next("input");
     rows = input.rows();
     cols = input.cols();
     x = input.floats();
     dy = args.next("dy").like(input);
+    if (is_affine) {
+      weight = args.next("weight").floats(cols);
+      args.next("bias").floats(cols);
+    }
     dsum = args.next("dsum").optional_like(input);
-    weight = args.next("weight").optional_floats(cols);
+    if (!is_affine) weight = args.next("weight").optional_floats(cols);
     eps = args.next("eps").number();
     dx = args.next("dx").like(input);
     dweight = args.next("dweight").floats(cols);
@@ -63,6 +67,12 @@ struct LayerNormGrad {
     const Shape input = in.next(), row{last_dim(input)};
     return {input, row, row, column_sums_workspace_shape(input, /*sums=*/2)};
   }
+};
+
+// Takes both parameters, and before any None, so that MindSpore can give their gradients their
+// dtypes. Its GPU plugin could not cast them to bfloat16.
+struct AffineLayerNormGrad : LayerNormGrad {
+  explicit AffineLayerNormGrad(Arguments& args) : LayerNormGrad(args, /*is_affine=*/true) {}
 };
 
 namespace backend {

@@ -148,3 +148,4 @@ void msf::backend::run(const LayerNormGrad& p, void*) {
 MSF_ENTRY_POINT(LayerNorm)
 MSF_ENTRY_POINT(ResidualLayerNorm)
 MSF_ENTRY_POINT(LayerNormGrad)
+MSF_ENTRY_POINT(AffineLayerNormGrad)

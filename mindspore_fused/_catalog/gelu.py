@@ -21,7 +21,6 @@ from mindspore_fused._catalog._sample import (
 )
 from mindspore_fused._catalog._signature import (
     Float,
-    Float32,
     Integer,
     Like,
     Maybe,
@@ -76,7 +75,7 @@ GELU_GRAD = Signature(
 BIAS_GELU_GRAD = Signature(
     "BiasGeluGrad",
     {"input": _INPUT, "dy": Like("input"), "bias": Float("cols"), "use_tanh": _USE_TANH},
-    {"dx": Like("input"), "dbias": Float32("cols"), "workspace": Workspace},
+    {"dx": Like("input"), "dbias": Like("bias"), "workspace": Workspace},
     _gradients,
 )
 

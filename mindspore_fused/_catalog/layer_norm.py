@@ -61,7 +61,9 @@ def _forward(input: Array, residual: Array = 0, **rest: Any) -> dict[str, Array]
     return {"y": layer_norm(input + residual, **rest)[0], "sum": input + residual}
 
 
-def _gradients(input: Array, dy: Array, dsum: Array, weight: Array, eps: float) -> dict[str, Array]:
+def _gradients(
+    input: Array, dy: Array, dsum: Array, weight: Array, eps: float, bias: Array = None
+) -> dict[str, Array]:
     ones = np.ones(input.shape[-1])
     dx, dweight, dbias = layer_norm(input, ones if weight is None else weight, ones, eps)[1](dy)
     return {"dx": dx if dsum is None else dx + dsum, "dweight": dweight, "dbias": dbias}
@@ -97,14 +99,33 @@ LAYER_NORM_GRAD = Signature(
     },
     _gradients,
 )
+AFFINE_LAYER_NORM_GRAD = Signature(
+    "AffineLayerNormGrad",
+    {
+        "input": _INPUT,
+        "dy": Like("input"),
+        "weight": Float("cols"),
+        "bias": Float("cols"),
+        "dsum": Maybe(Like("input")),
+        "eps": Scalar,
+    },
+    {**LAYER_NORM_GRAD.outputs, "dweight": Like("weight"), "dbias": Like("bias")},
+    _gradients,
+)
 
-_AFFINE = Sample(LAYER_NORM, RESIDUAL_LAYER_NORM, LAYER_NORM_GRAD, **SMALL_MATRIX, eps=1e-5)
+_KERNELS = LAYER_NORM, RESIDUAL_LAYER_NORM, LAYER_NORM_GRAD
+_AFFINE = Sample(*_KERNELS, AFFINE_LAYER_NORM_GRAD, **SMALL_MATRIX, eps=1e-5)
 _BARE: dict[str, Any] = {"weight": None, "bias": None, "eps": 0.5}
-SAMPLES = row_samples(_AFFINE, _AFFINE.but(**_BARE, dsum=None))
+SAMPLES = row_samples(
+    _AFFINE,
+    _AFFINE.but(*_KERNELS, **_BARE, dsum=None),
+    _AFFINE.but(LAYER_NORM, AFFINE_LAYER_NORM_GRAD, dsum=None, eps=0.5),
+)
 
 
 def _sample(forward: Signature, shape: Shape, **options: Any) -> Sample:
-    plain = _AFFINE.but(forward, LAYER_NORM_GRAD, rows=shape[:-1], cols=shape[-1], dsum=None)
+    grad = LAYER_NORM_GRAD if "weight" in options else AFFINE_LAYER_NORM_GRAD
+    plain = _AFFINE.but(forward, grad, rows=shape[:-1], cols=shape[-1], dsum=None)
     return plain.but(**options)
 
 

@@ -55,7 +55,7 @@ def _gradient(bind: Bind) -> Callable[..., Any]:
         if bias is None:
             return gelu_grad(x, dout, use_tanh), None, None
         dx, dbias, _ = bias_gelu_grad(x, dout, bias, use_tanh)
-        return dx, cast(dbias, bias.dtype), None
+        return dx, dbias, None
 
     return bprop
 

@@ -9,7 +9,12 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._catalog.layer_norm import LAYER_NORM, LAYER_NORM_GRAD, RESIDUAL_LAYER_NORM
+from mindspore_fused._catalog.layer_norm import (
+    AFFINE_LAYER_NORM_GRAD,
+    LAYER_NORM,
+    LAYER_NORM_GRAD,
+    RESIDUAL_LAYER_NORM,
+)
 from mindspore_fused._runtime import (
     Bind,
     Choice,
@@ -125,30 +130,44 @@ def _require_affine(weight: Tensor | None, bias: Tensor | None, shape: check.Sha
         check.require_shape("bias", bias.shape, shape)
 
 
-def _gradient_of(parameter: Tensor | None, gradient: Tensor) -> Tensor | None:
-    return None if parameter is None else cast(gradient, parameter.dtype)
+def _backward(bind: Bind) -> Callable[..., Any]:
+    """The kernels write each gradient in its own dtype: a GPU has no cast to bfloat16."""
+    bare_grad, affine_grad = bind(_LAYER_NORM_GRAD), bind(_AFFINE_LAYER_NORM_GRAD)
+
+    def backward(x: Tensor, dy: Tensor, dsum: Any, weight: Any, bias: Any, eps: float) -> Any:
+        if weight is not None:
+            dx, dweight, dbias, _ = affine_grad(
+                x, dy, weight, weight if bias is None else bias, dsum, eps
+            )
+            return dx, dweight, None if bias is None else dbias
+        dx, _, dbias, _ = bare_grad(x, dy, dsum, None, eps)
+        if bias is not None and bias.dtype != ms.float32:  # Any weight gives the same dbias.
+            dbias = affine_grad(x, dy, bias, bias, None, eps)[2]
+        return dx, None, None if bias is None else dbias
+
+    return backward
 
 
 def _gradient(bind: Bind) -> Callable[..., Any]:
-    grad = bind(_LAYER_NORM_GRAD)
+    backward = _backward(bind)
 
     def bprop(x: Tensor, weight: Any, bias: Any, eps: float, out: Tensor, dout: Tensor) -> Any:
-        dx, dweight, dbias, _ = grad(x, dout, None, weight, eps)
-        return dx, _gradient_of(weight, dweight), _gradient_of(bias, dbias), None
+        dx, dweight, dbias = backward(x, dout, None, weight, bias, eps)
+        return dx, dweight, dbias, None
 
     return bprop
 
 
 def _residual_gradient(bind: Bind) -> Callable[..., Any]:
-    grad = bind(_LAYER_NORM_GRAD)
+    backward = _backward(bind)
 
     def bprop(
         x: Tensor, residual: Tensor, weight: Any, bias: Any, eps: float, out: Any, dout: Any
     ) -> Any:
         _, total = out
         dy, dtotal = dout
-        dx, dweight, dbias, _ = grad(total, dy, dtotal, weight, eps)
-        return dx, dx, _gradient_of(weight, dweight), _gradient_of(bias, dbias), None
+        dx, dweight, dbias = backward(total, dy, dtotal, weight, bias, eps)
+        return dx, dx, dweight, dbias, None
 
     return bprop
 
@@ -156,6 +175,7 @@ def _residual_gradient(bind: Bind) -> Callable[..., Any]:
 _LAYER_NORM = Kernel(LAYER_NORM, _gradient)
 _RESIDUAL_LAYER_NORM = Kernel(RESIDUAL_LAYER_NORM, _residual_gradient)
 _LAYER_NORM_GRAD = Kernel(LAYER_NORM_GRAD)
+_AFFINE_LAYER_NORM_GRAD = Kernel(AFFINE_LAYER_NORM_GRAD)
 
 
 def _fallback(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -72,7 +72,9 @@ def test_ops(route, mode):
         return out, backward
 
     rng = np.random.default_rng(1)
-    with route.running("ResidualLayerNorm", "LayerNormGrad", "Gelu", "GeluGrad", "BiasGeluGrad"):
+    with route.running(
+        "ResidualLayerNorm", "AffineLayerNormGrad", "Gelu", "GeluGrad", "BiasGeluGrad"
+    ):
         check(chain, meaning, normal(rng, WIDTH), normal(rng, WIDTH))
 
 
@@ -82,7 +84,7 @@ def test_normalized_shape_taken_from_the_input(route, mode):
         return ops.layer_norm(x, x.shape[-1:], weight, bias)
 
     rng = np.random.default_rng(1)
-    with route.running("LayerNorm", "LayerNormGrad"):
+    with route.running("LayerNorm", "AffineLayerNormGrad"):
         check(layer_norm, reference.layer_norm, normal(rng, WIDTH), normal(rng, WIDTH))
 
 
@@ -90,7 +92,7 @@ def test_normalized_shape_taken_from_the_input(route, mode):
 @pytest.mark.parametrize(("norm_axis", "params_axis"), [(-1, -1), (-2, -2), (1, -1)])
 def test_layer_norm_cell(route, mode, norm_axis, params_axis):
     cell = msf.nn.LayerNorm(SHAPES[0][params_axis:], norm_axis, params_axis, epsilon=1e-5)
-    with route.running("LayerNorm", "LayerNormGrad"):
+    with route.running("LayerNorm", "Affine" * (norm_axis == params_axis) + "LayerNormGrad"):
         check(cell, lambda x: over_axes(norm_axis, x))
 
 

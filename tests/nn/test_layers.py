@@ -68,7 +68,7 @@ def test_deepcopy_and_recompute(route, mode):
     x = normal(np.random.default_rng(0), (3, 8))
     y, norm_back = reference.layer_norm(exact(x))
     want = norm_back(reference.gelu(y, None, "tanh")[1](1)[0])[0]
-    with route.running("LayerNormGrad", "GeluGrad"):
+    with route.running("AffineLayerNormGrad", "GeluGrad"):
         used = Network()
         used(x)
         twin = copy.deepcopy(used)

@@ -30,6 +30,10 @@ def affine(rng, kind, width, dtype):
     return None if kind == "absent" else normal(rng, width, dtype if kind == "same" else ms.float32)
 
 
+def grad_kernel(weight):
+    return "LayerNormGrad" if weight is None else "AffineLayerNormGrad"
+
+
 def gradient_scales(x, eps=1e-5):
     over_rows = 2 * math.sqrt(x.size / x.shape[-1])
     return [2 / np.sqrt(x.var(-1).min() + eps), over_rows, over_rows]
@@ -43,12 +47,13 @@ def check(backend, rng, shape, dtype, weight_kind="float32", bias_kind="float32"
     def layer_norm(x, weight, bias):
         return ops.layer_norm(x, shape[-1:], weight, bias)
 
-    with backend.running("LayerNorm", "LayerNormGrad"):
+    with backend.running("LayerNorm", grad_kernel(inputs[1])):
         y = layer_norm(*inputs)
         assert y.dtype == dtype
         assert_close(y, want, scale=2)
         got = gradients(layer_norm, inputs, dy)
         assert_all_close(got, backward(exact(dy)), gradient_scales(exact(x)))
+        assert [g.dtype for g in got if g is not None] == [t.dtype for t in inputs if t is not None]
 
 
 @given(shapes, floats, affines, affines, generators)
@@ -83,7 +88,7 @@ def test_last_of_65536_rows(backend):
 def test_residual_layer_norm(backend, shape, dtype, weight_kind, bias_kind, rng):
     x, residual, dy, dsum = (normal(rng, shape, dtype) for _ in range(4))
     weight, bias = (affine(rng, kind, shape[-1], dtype) for kind in (weight_kind, bias_kind))
-    with backend.running("ResidualLayerNorm", "LayerNormGrad"):
+    with backend.running("ResidualLayerNorm", grad_kernel(weight)):
         y, total = ops.residual_layer_norm(x, residual, weight, bias)
         assert y.dtype == total.dtype == dtype
         assert_close(total, exact(x) + exact(residual))
@@ -140,7 +145,7 @@ def test_constant_rows_give_exactly_the_bias(backend, width):
     def layer_norm(weight):
         return ops.layer_norm(x, width, weight, bias, 1e-12)
 
-    with backend.running("LayerNorm", "LayerNormGrad"):
+    with backend.running("LayerNorm", "AffineLayerNormGrad"):
         assert (exact(layer_norm(weight)) == exact(bias)).all()
         assert not exact(gradients(layer_norm, [weight], dy)[0]).any()
 
@@ -157,7 +162,7 @@ def test_width_one_passes_no_gradient(backend, dtype):
     def after_a_sum(x):
         return ops.residual_layer_norm(x, residual, weight, None, 1e-12)
 
-    with backend.running("LayerNorm", "ResidualLayerNorm", "LayerNormGrad"):
+    with backend.running("LayerNorm", "ResidualLayerNorm", "AffineLayerNormGrad"):
         assert not exact(gradients(plain, [x], dy)[0]).any()
         assert (exact(gradients(after_a_sum, [x], (dy, dsum))[0]) == exact(dsum)).all()
 
@@ -174,7 +179,7 @@ def test_nan_stays_in_its_row(backend, poison):
 
 def test_no_rows(backend):
     x, weight = tensor(np.zeros((0, 5))), tensor(np.ones(5))
-    with backend.running("LayerNormGrad"):
+    with backend.running("AffineLayerNormGrad"):
         assert ops.layer_norm(x, 5, weight).shape == (0, 5)
         _, dweight = gradients(lambda x, w: ops.layer_norm(x, 5, w), [x, weight], x)
         assert_close(dweight, np.zeros(5))

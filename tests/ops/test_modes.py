@@ -24,7 +24,7 @@ from tests.numeric import (
 BLOCK_KERNELS = (
     "LayerNorm",
     "ResidualLayerNorm",
-    "LayerNormGrad",
+    "AffineLayerNormGrad",
     "Gelu",
     "GeluGrad",
     "BiasGeluGrad",

@@ -30,3 +30,4 @@ void msf::backend::run(const LayerNormGrad& p, void* context) {
 MSF_ENTRY_POINT(LayerNorm)
 MSF_ENTRY_POINT(ResidualLayerNorm)
 MSF_ENTRY_POINT(LayerNormGrad)
+MSF_ENTRY_POINT(AffineLayerNormGrad)
