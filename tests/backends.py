@@ -4,7 +4,6 @@ import ctypes
 import sys
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
-from types import SimpleNamespace
 from unittest import mock
 
 import mindspore as ms
@@ -92,17 +91,18 @@ class EmulatedCuda(Emulated):
 
 class EmulatedAscend(Emulated):
     def _make_backend(self):
-        glue = ascend_glue.load(ROOT / "csrc", ROOT / "build" / f"glue-{_VERSIONS}", "CPU")
-        module = glue.so_module
+        build = ROOT / "build" / f"glue-{_VERSIONS}"
+        module = ascend_glue.load(ROOT / "csrc", build, "CPU")
 
         # On Ascend every op waits its turn in the launch queue. CPU ops go round it.
         def launch(*args):
             module.launch(*args)
             _pynative_executor.sync()
 
-        in_order = SimpleNamespace(**{**vars(module), "launch": launch})
-        glue = SimpleNamespace(**vars(glue.func_module), so_module=in_order)
-        return ascend.AscendBackend(self.name, built("msf_ascend_emulated"), glue)
+        glue = mock.Mock(wraps=module, launch=launch)
+        backend = ascend.AscendBackend(self.name, built("msf_ascend_emulated"), glue, build / "ok")
+        backend.record_graphs(have_passed=True)
+        return backend
 
     def has_attention(self, dtype, head_size, has_bias=False):
         return dtype != ms.float32 and head_size in (64, 128) and not has_bias

@@ -1,6 +1,4 @@
 // norm = sqrt(the sum of the squares of every element of every tensor).
-//
-// An update may be cut into several calls, so whatever needs this norm takes it from here first.
 #pragma once
 
 #include "core/multi_tensor.h"

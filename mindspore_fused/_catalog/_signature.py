@@ -98,13 +98,6 @@ class Signature:
     # The last axis of the first input selects among kernels, so each size is checked on first use.
     is_specialised_by_width: bool = False
 
-    def __post_init__(self) -> None:
-        if self.is_update and list(self.outputs.values()) != [Workspace]:
-            raise ValueError(
-                f"{self.name} may be cut into several calls, so its one output must be a "
-                "Workspace. What spans its lists, as a norm does, must be an op of its own"
-            )
-
     @property
     def is_update(self) -> bool:
         return any(argument.is_updated for argument in self.inputs.values())

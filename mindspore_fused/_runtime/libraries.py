@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import importlib.util
 import struct
+import warnings
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,12 @@ _CURE = "Reinstall the package to rebuild it"
 
 class Unavailable(Exception):
     """A device has no usable kernels. The message gives the cause and the cure."""
+
+
+@cache
+def warn_of_fallback(cause: str) -> None:
+    """Once for each cause."""
+    warnings.warn(f"mindspore_fused runs on its slower fallback: {cause}", RuntimeWarning, 2)
 
 
 def _require_whole(path: Path) -> None:

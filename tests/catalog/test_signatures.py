@@ -8,7 +8,6 @@ import pytest
 
 import mindspore_fused as msf
 from mindspore_fused._catalog import OPS, SAMPLES, SIGNATURES
-from mindspore_fused._catalog._signature import Each, Float, Float32, Signature, Updated
 from mindspore_fused._probes import calls, is_accepted
 from mindspore_fused.benchmark import workloads
 from tests.backends import ASCEND, BACKENDS, BEST_CPU, CUDA
@@ -87,8 +86,3 @@ def test_backend_that_takes_a_call_has_its_gradient(target):
     for sample in [variant for samples in SAMPLES.values() for variant in samples.variants]:
         if is_accepted(target.backend.entry_points, sample, "float16"):
             assert all(target.backend.has(kernel.name) for kernel in sample.kernels)
-
-
-def test_update_cannot_return_what_spans_its_lists():
-    with pytest.raises(ValueError, match="op of its own"):
-        Signature("Step", {"x": Updated(Each(Float()))}, {"norm": Float32()}, dict)

@@ -47,16 +47,15 @@ def test_five_lists(backend, dtype):
     assert entry_points.launches("Five") > 0
 
 
-def test_ascend_cuts_the_lists_by_their_signature():
-    """Four of the five are written, so a call of 64 targets holds 16 entries."""
+def test_ascend_glue_takes_any_signature(tmp_path):
     glue = ASCEND.backend._glue
     try:
-        backend = type(ASCEND.backend)("five", built("msf_five_ascend"), glue)
+        backend = type(ASCEND.backend)("five", built("msf_five_ascend"), glue, tmp_path / "stamp")
         before = backend.entry_points.launches("Five")
         assert backend.probe_device.fault(SAMPLE, "float16") is None
-        assert backend.entry_points.launches("Five") - before == 7
+        assert backend.entry_points.launches("Five") - before == 1
     finally:
-        glue.so_module.open_library(str(ASCEND.backend.path))
+        glue.open_library(str(ASCEND.backend.path))
 
 
 def test_op_without_a_kernel_on_this_backend_falls_back():

@@ -98,4 +98,8 @@ class Call {
   std::vector<const char*> dtypes_;
 };
 
+// Registers a graph's op that takes a plan, `targets` tensors that it writes, and `sources` others.
+// Returns its name.
+std::string define_op(int targets, int sources);
+
 }  // namespace msf::glue

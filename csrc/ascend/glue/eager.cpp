@@ -60,6 +60,5 @@ PYBIND11_MODULE(MS_EXTENSION_NAME, m) {
   m.def("open_library", &msf::glue::open_library);
   m.def("output_shapes", &msf::glue::output_shapes);
   m.def("launch", PYBOOST_CALLER(0, msf::glue::launch));
-  // MindSpore looks up an eager twin for each op of a graph. launch() stands for both.
-  for (const char* op : {"msf_launch", "msf_update"}) m.attr(op) = pybind11::none();
+  m.def("define_op", &msf::glue::define_op);
 }

@@ -1,9 +1,9 @@
-// The two ops that compiled code calls, msf_launch and msf_update. Their definitions are in
-// _runtime/ascend_glue.py. Both take a Plan, and then tensors.
+// The ops that compiled code calls. Each takes a Plan, and then its tensors, one by one.
 #include <iterator>
 #include <sstream>
 
 #include "ascend/glue/call.h"
+#include "ops/op_def.h"
 
 #ifndef MSF_FOR_NPU
 #include "kernel/cpu/cpu_kernel.h"
@@ -42,11 +42,9 @@ class Inference : public mindspore::ops::OpFuncImpl {
   ShapeArray InferShape(const mindspore::PrimitivePtr&, const InferInfoPtrList& in) const override {
     std::vector<Operand> tensors;
     for (size_t i = kFirstTensor; i < in.size(); ++i) {
-      if (!in[i]->IsSequence()) {
-        tensors.push_back({in[i]->GetShape()});
-        continue;
-      }
-      for (const auto& item : in[i]->GetSequenceElements()) tensors.push_back({item->GetShape()});
+      // The CPU would unfold it, and so hide from the tests what fails on Ascend.
+      if (in[i]->IsSequence()) throw std::logic_error("Ascend does not unfold a tuple of tensors");
+      tensors.push_back({in[i]->GetShape()});
     }
     const Plan plan(in[kPlan]->GetScalarValueWithCheck<std::string>());
     return Call(plan.kernel, plan.slots, tensors).output_shapes(plan.types.size());
@@ -95,8 +93,8 @@ class Launcher : public Base {
 
 #ifdef MSF_FOR_NPU
 
-bool register_kernel(const std::string& op) {
-  return mindspore::kernel::CustomKernelFactory::Instance().Register(
+void register_kernel(const std::string& op) {
+  mindspore::kernel::CustomKernelFactory::Instance().Register(
       op, [] { return std::make_shared<Launcher<mindspore::kernel::KernelMod>>(); });
 }
 
@@ -111,22 +109,35 @@ struct CpuLauncher : Launcher<NativeCpuKernelMod> {
   }
 };
 
-bool register_kernel(const std::string& op) {
+void register_kernel(const std::string& op) {
   mindspore::kernel::Factory<NativeCpuKernelMod>::Instance().Register(
       op, [] { return std::make_shared<CpuLauncher>(); });
-  return true;
 }
 
 #endif
 
-// Not MS_CUSTOM_OPS_REGISTER, which can appear only once in a file.
-const bool are_registered =
-    register_kernel("Custom_msf_launch") && register_kernel("Custom_msf_update");
-
 }  // namespace
-}  // namespace msf::glue
 
-namespace mindspore::ops {
-DECLARE_CUSTOM_OP_IMPL(msf_launch, msf::glue::Inference);
-DECLARE_CUSTOM_OP_IMPL(msf_update, msf::glue::Inference);
-}  // namespace mindspore::ops
+// What CustomOpBuilder generates from YAML, which would have to list each count beforehand.
+std::string define_op(int targets, int sources) {
+  using namespace mindspore;
+  static Inference inference;
+  // MindSpore sends an op to the kernels of extensions by this prefix.
+  const std::string name = "Custom_msf_" + std::to_string(targets) + "_" + std::to_string(sources);
+  auto* op = new ops::OpDef{name, {}, {{"outputs", ops::DT_TUPLE_TENSOR, -1}}, {}, {}, inference};
+  for (int i = 0; i < kFirstTensor + targets + sources; ++i) {
+    const std::string argument = "x" + std::to_string(i);
+    op->args_.push_back({argument, i == kPlan ? ops::DT_STR : ops::DT_TENSOR});
+    op->indexes_[argument] = i;
+    if (targets == 0) continue;
+    const bool is_written = i >= kFirstTensor && i < kFirstTensor + targets;
+    op->signatures_.emplace_back(
+        argument, is_written ? SignatureEnumRW::kRWWrite : SignatureEnumRW::kRWDefault,
+        SignatureEnumKind::kKindPositionalKeyword);
+  }
+  ops::AddOpDef(name, op);  // Which keeps the pointer.
+  register_kernel(name);
+  return name;
+}
+
+}  // namespace msf::glue
