@@ -60,6 +60,8 @@ def _measure(args: argparse.Namespace) -> report.Report:
         # No thread redraws the bar while a side is timed.
         progress = track(chosen, "Measuring", console=Console(stderr=True), auto_refresh=False)
         results = [timing.Contest(workload).measure(sides, rounds, torch) for workload in progress]
+    if not any(side.startswith("vendor") for r in results for side in r["seconds"] | r["faults"]):
+        sides = [side for side in sides if not side.startswith("vendor")]
     header = {"format": report.FORMAT, "machine": facts, "limits": limits, "sides": sides}
     return {**header, "results": results}
 
@@ -103,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="compare every op with float64").set_defaults(run=_run_check)
     bench = commands.add_parser("bench", help="time ops beside stock MindSpore and PyTorch")
     bench.set_defaults(run=_bench)
-    ops, rivals = tuple(OPS), ("stock", "fallback", "pytorch")
+    ops, rivals = tuple(OPS), ("stock", "vendor", "fallback", "pytorch")
     for flag, choices, default in (
         ("--ops", ops, ops),
         ("--dtypes", FLOATS, ("float32",)),

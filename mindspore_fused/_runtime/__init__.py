@@ -15,10 +15,11 @@ from mindspore_fused._runtime.choice import (
     dispatch,
     dispatch_lists,
     explain,
+    takes_vendors,
     use_backend,
     why_no_kernels,
 )
-from mindspore_fused._runtime.devices import is_on_cpu
+from mindspore_fused._runtime.devices import has_tensor_cores, is_on_ascend, is_on_cpu
 from mindspore_fused._runtime.exports import is_for_onnx
 from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
@@ -53,9 +54,11 @@ __all__ = [
     "explain",
     "extent",
     "forget_graphs",
+    "has_tensor_cores",
     "is_constant",
     "is_eager",
     "is_for_onnx",
+    "is_on_ascend",
     "is_on_cpu",
     "is_persistent",
     "is_tracing",
@@ -64,6 +67,7 @@ __all__ = [
     "set_class",
     "shape_check",
     "staged",
+    "takes_vendors",
     "uninterrupted",
     "use_backend",
     "why_no_kernels",

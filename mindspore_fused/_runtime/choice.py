@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, Callable, NoReturn, Union
 
 from mindspore_fused._runtime import devices, settings
@@ -17,7 +16,7 @@ from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.exports import is_for_onnx, never_reuse_export
 from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Kernel, Op, Vendor
-from mindspore_fused._runtime.libraries import Unavailable
+from mindspore_fused._runtime.libraries import Unavailable, warn_of_fallback
 from mindspore_fused._runtime.staging import is_eager, symbol_for, symbols
 from mindspore_fused._runtime.targets import require_writable
 
@@ -89,11 +88,6 @@ def _stop(explanation: Explanation, *_: Any) -> NoReturn:
     raise _Explained(explanation)
 
 
-@cache
-def _warn_once(cause: str) -> None:
-    warnings.warn(f"mindspore_fused runs on its slower fallback: {cause}", RuntimeWarning, 2)
-
-
 def _current_backend() -> Backend | str:
     """Or why every op takes its fallback now."""
     if policy() == "fallback":
@@ -107,18 +101,22 @@ def why_no_kernels() -> str | None:
     return backend if isinstance(backend, str) else None
 
 
+def takes_vendors() -> bool:
+    return policy() == "auto" and devices.runs_vendor_ops()
+
+
 def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | Vendor | str:
     """What runs the call, or the reason to fall back."""
     never_reuse_export()
     if is_for_onnx():
         return 'an ONNX file cannot hold a kernel. Export under use_backend("auto")'
-    vendor = kernel.vendors.get(devices.current_device()) if kernel.vendors else None
-    if vendor and policy() == "auto" and vendor.fits(*tensors):
-        return vendor
+    for vendor in kernel.vendors.get(devices.current_device(), ()):
+        if takes_vendors() and vendor.fits(*tensors):
+            return vendor
     backend = _current_backend()
     if isinstance(backend, str):
         if policy() == "auto":
-            _warn_once(backend)
+            warn_of_fallback(backend)
         return backend
     return backend.refusal(kernel.signature, tensors) or backend
 

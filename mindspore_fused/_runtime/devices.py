@@ -9,6 +9,7 @@ import mindspore as ms
 from mindspore_fused._runtime import ascend, cpu, cuda
 from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.libraries import Unavailable
+from mindspore_fused._runtime.private_apis import ascend_chip
 
 LOADERS: dict[str, Callable[[], Backend]] = {
     "CPU": cpu.load,
@@ -25,6 +26,24 @@ def current_device() -> str:
 
 def is_on_cpu() -> bool:
     return current_device() == "CPU"
+
+
+def is_on_ascend() -> bool:
+    return current_device() == "Ascend"
+
+
+def runs_vendor_ops() -> bool:
+    """Ascend's chips before Atlas A2 lack some, and GE, which O2 selects, runs no `mint` op."""
+    if not is_on_ascend():
+        return True
+    is_old = ascend_chip() in ("ascend910", "ascend310p", "ascend310b")
+    return not is_old and ms.context.get_jit_config().get("jit_level") != "O2"
+
+
+def has_tensor_cores(head_size: int) -> bool:
+    """Whether our CUDA kernels use them for 16-bit heads of this size, on this card."""
+    backend = backend_for("GPU")
+    return isinstance(backend, Backend) and bool(backend.library.HasTensorCores(head_size))
 
 
 def backend_for(device: str) -> Backend | Unavailable:

@@ -34,8 +34,8 @@ class Kernel:
     signature: Signature
     # Makes the bprop, given a way to get other kernels of the same backend.
     gradient: Callable[[Bind], Op] | None = None
-    # What "auto" takes instead, by device: "CPU", "GPU" or "Ascend".
-    vendors: Mapping[str, Vendor] = field(default_factory=dict)
+    # What "auto" takes instead, by device: "CPU", "GPU" or "Ascend". The first that fits.
+    vendors: Mapping[str, Sequence[Vendor]] = field(default_factory=dict)
     length: int = 0  # Of its lists.
 
     @property

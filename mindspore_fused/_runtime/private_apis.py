@@ -49,6 +49,9 @@ functions_not_rewritten = _find(
     "rewrite.parsers.assign_parser:AssignParser._function_parse_black_list"
 )
 
+# Such as "ascend910b". The public query is deprecated.
+ascend_chip = _find("_c_expression:MSContext").get_instance().get_ascend_soc_version
+
 # Gives a bprop to an op of the Ascend glue.
 custom_vjp = _find("ops.function.grad.grad_func:custom_vjp")
 

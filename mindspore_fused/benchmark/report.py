@@ -17,6 +17,8 @@ FORMAT = 1
 
 Report = dict[str, Any]  # Described in docs/performance.md.
 
+_RIVALS = {"stock": "stock MindSpore", "vendor": "the vendor's op", "pytorch": "PyTorch"}
+
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
@@ -74,7 +76,7 @@ def _throughput(result: dict[str, Any], limits: dict[str, float]) -> str:
 
 def table(report: Report) -> Table:
     sides, limits = report["sides"], report["limits"]
-    rivals = [kind for kind in ("stock", "pytorch") if any(s.startswith(kind) for s in sides)]
+    rivals = [kind for kind in _RIVALS if any(s.startswith(kind) for s in sides)]
     caption = "Milliseconds a call: median ± half the interquartile range."
     if limits:
         caption += f" Limits here: {limits['GB']:.0f} GB/s, {limits['GFLOP']:.0f} GFLOP/s."
@@ -98,7 +100,8 @@ def plot(report: Report, path: Path) -> None:
     results = report["results"][::-1]
     figure = Figure(figsize=(9, 1.5 + 0.38 * len(results)), layout="constrained")
     axes = figure.subplots()
-    for rival, label, shift in (("stock", "stock MindSpore", 0.2), ("pytorch", "PyTorch", -0.2)):
+    for rival, label in _RIVALS.items():
+        shift = 0.2 if rival == "stock" else -0.2  # PyTorch runs only on CPU, which has no vendor.
         ratios = {row: x for row, result in enumerate(results) if (x := _speed_up(result, rival))}
         if ratios:
             values = np.array(list(ratios.values()))

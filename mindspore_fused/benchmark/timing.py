@@ -11,13 +11,13 @@ from typing import Any, Callable, Protocol
 
 import numpy as np
 
-from mindspore_fused._runtime import machine
-from mindspore_fused.benchmark.mindspore_sides import MindSporeSide
+from mindspore_fused._runtime import machine, use_backend
+from mindspore_fused.benchmark.mindspore_sides import MindSporeSide, explanation
 from mindspore_fused.benchmark.torch_side import TorchSide
 from mindspore_fused.benchmark.workloads import Workload
 
 CALLS = 4  # In one graph, each on inputs of its own.
-KINDS = {"fused": "auto", "fallback": "fallback", "stock": "stock"}
+KINDS = {"fused": "auto", "vendor": "auto", "fallback": "fallback", "stock": "stock"}
 MODES = ("compiled", "eager")
 
 
@@ -34,6 +34,19 @@ class Contest:
         distinct = 1 if workload.forward.is_update else calls
         self._sets = [workload.inputs(seed) for seed in range(distinct)] * (calls // distinct)
         self._expected = workload.expected(self._sets[0], calls)
+        self._routes: dict[str, str] = {}
+
+    def route(self, policy: str) -> str:
+        """What the workload runs on: "kernel", "vendor" or "fallback"."""
+        if policy not in self._routes:
+            with use_backend(policy):
+                chosen = explanation(self.workload).backend
+            self._routes[policy] = chosen if chosen in ("vendor", "fallback") else "kernel"
+        return self._routes[policy]
+
+    def policy(self, kind: str) -> str:
+        """The fused side is ours, also where "auto" would take a vendor's op."""
+        return "native" if kind == "fused" and self.route("auto") == "vendor" else KINDS[kind]
 
     def checked_side(self, name: str, torch: TorchSide | None = None) -> Side | str:
         """The side, ready to be timed, or why it cannot be."""
@@ -43,7 +56,9 @@ class Contest:
                 side = torch.with_workload(self.workload, self._sets)
             else:
                 kind, mode = name.split()
-                side = MindSporeSide(KINDS[kind], mode == "compiled", self.workload, self._sets)
+                side = MindSporeSide(
+                    self.policy(kind), mode == "compiled", self.workload, self._sets
+                )
             results = side.first_results()
         except (RuntimeError, TypeError, ValueError) as error:
             lines = [line.strip("- ") for line in str(error).splitlines()]
@@ -53,10 +68,13 @@ class Contest:
         return self.workload.fault(results, self._expected) or side
 
     def has(self, name: str) -> bool:
-        """An op need not name its rivals."""
-        op = self.workload.declared
-        rivals = {"stock": op.stock, "pytorch": op.pytorch}
-        return rivals.get(name.split()[0], op) is not None
+        """An op need not name its rivals, nor have a vendor's op, nor our kernel beside that."""
+        kind, op = name.split()[0], self.workload.declared
+        if kind == "vendor":
+            return self.route("auto") == "vendor"
+        if kind == "fused":
+            return self.policy(kind) == "auto" or self.route("native") == "kernel"
+        return {"stock": op.stock, "pytorch": op.pytorch}.get(kind, op) is not None
 
     def measure(self, names: Sequence[str], rounds: int, torch: TorchSide | None) -> dict[str, Any]:
         sides = {name: self.checked_side(name, torch) for name in names if self.has(name)}

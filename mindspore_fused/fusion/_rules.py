@@ -11,7 +11,7 @@ import mindspore as ms
 from mindspore import mint, nn
 
 from mindspore_fused import nn as fused_nn
-from mindspore_fused._runtime import is_on_cpu, why_no_kernels
+from mindspore_fused._runtime import is_on_ascend, is_on_cpu, takes_vendors, why_no_kernels
 from mindspore_fused.fusion import _expanded, _grafts
 from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, graft
 
@@ -97,13 +97,18 @@ _RULES: dict[str, Rule] = {
     f"{_BERT}.BertSdpaSelfAttention": _mindone_bert_attention,
 }
 _WITHOUT_CPU_KERNEL = (mint.nn.GELU, mint.nn.LayerNorm, mint.nn.functional.gelu)
+_FUSED_ON_ASCEND = (*_WITHOUT_CPU_KERNEL, nn.LayerNorm, nn.GELU, ms.ops.GeLU)
 
 
 def _if_faster(change: Outcome, stock: Any) -> Outcome:
     """Our fallbacks beat neither MindSpore's own fused ops nor its plain chains."""
+    if isinstance(change, Skip):
+        return change
+    if is_on_ascend() and takes_vendors():
+        reason = 'it is the vendor\'s fused op, which "auto" would call too. "native" takes ours'
+        return Skip(reason) if stock in _FUSED_ON_ASCEND else change
     cause = why_no_kernels()
-    is_needed = is_on_cpu() and stock in _WITHOUT_CPU_KERNEL
-    if cause is None or is_needed or isinstance(change, Skip):
+    if cause is None or (is_on_cpu() and stock in _WITHOUT_CPU_KERNEL):
         return change
     return Skip(f"it would be no faster, since {cause}")
 
@@ -136,8 +141,9 @@ def _for_function(name: str, held: Any) -> Outcome | None:
         return None
     if form not in ("none", "tanh"):
         return None
+    stock = ms.ops.GeLU if form == "tanh" and function is ms.ops.gelu else function
     ours = _grafts.tanh_gelu if form == "tanh" else _grafts.gelu
-    return _if_faster(Change("GELU", None, {name: ours}), function)
+    return _if_faster(Change("GELU", None, {name: ours}), stock)
 
 
 def changes_for(cell: nn.Cell) -> Iterator[tuple[str, Outcome]]:

@@ -12,7 +12,7 @@ from mindspore import Tensor, nn
 from mindspore_fused import ops
 from mindspore_fused._runtime import is_eager, leaf_for_rewriting, shape_check, staged, without_amp
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._attention import attention_weights
+from mindspore_fused.ops._attention_fallback import attention_weights
 from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, compute_dtype
 

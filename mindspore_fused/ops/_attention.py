@@ -9,7 +9,7 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._catalog.attention import BOTTOM_RIGHT, CAUSAL, KERNELS, LAYOUTS, NOT_CAUSAL
+from mindspore_fused._catalog.attention import CAUSAL, KERNELS, LAYOUTS
 from mindspore_fused._runtime import (
     Bind,
     Choice,
@@ -25,7 +25,8 @@ from mindspore_fused._runtime import (
     staged,
 )
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
+from mindspore_fused.ops._attention_fallback import attention_fallback
+from mindspore_fused.ops._attention_vendors import vendors_for
 
 # Which of the first three axes holds the batch, the heads and the sequence.
 _AXES = {layout: tuple(map(layout.index, "BHS")) for layout in LAYOUTS}
@@ -62,7 +63,7 @@ def attention(
 
     # Not a `partial`, through which a graph can send each gradient to its neighbour.
     def fallback(q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: int) -> Any:
-        return _fallback(axes, q, k, v, mask, bias, scale, causal)
+        return attention_fallback(axes, q, k, v, mask, bias, scale, causal)
 
     return dispatch(op, fallback, query, key, value, mask, bias, factor, corner)[0]
 
@@ -129,7 +130,7 @@ def _kernel(layout: str) -> Kernel:
     def gradient(bind: Bind) -> Callable[..., Any]:
         return _bprop(bind(Kernel(grad)), bind(Kernel(bias_grad)))
 
-    return Kernel(forward, gradient)
+    return Kernel(forward, gradient, vendors_for(layout, _AXES[layout]))
 
 
 def _bprop(grad: Op, bias_grad: Op) -> Callable[..., Any]:
@@ -144,64 +145,3 @@ def _bprop(grad: Op, bias_grad: Op) -> Callable[..., Any]:
         return dq, dk, dv, no_gradient(mask), dbias, None, None
 
     return bprop
-
-
-def _fallback(
-    axes: check.Shape,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    scale: float | None,
-    causal: int,
-) -> tuple[Tensor]:
-    if is_empty(query):
-        return (query,)
-    dtype = compute_dtype(query, bias)
-    if is_empty(key):
-        return (cast(ops.zeros_like(cast(query, dtype)), query.dtype),)
-    q, k, v = [ops.transpose(cast(t, dtype), (*axes, 3)) for t in (query, key, value)]
-    batch, heads, queries, head_size = q.shape
-    _, key_heads, keys, _ = k.shape
-    # The queries that share a key head become more rows of one product.
-    grouped = (batch, key_heads, -1)
-
-    if scale is None:
-        q = q / ops.sqrt(ops.scalar_to_tensor(head_size, dtype))
-    else:
-        q = q * scalar_as(scale, dtype)
-    scores = _times_transposed(q.reshape((*grouped, head_size)), k)
-    scores = scores.reshape((batch, heads, queries, keys))
-    weights = attention_weights(scores, mask, bias, causal)
-    out = _times(weights.reshape((*grouped, keys)), v).reshape(q.shape)
-    return (cast(ops.transpose(out, _inverse(axes)), query.dtype),)
-
-
-_times, _times_transposed = ops.BatchMatMul(), ops.BatchMatMul(transpose_b=True)
-
-
-@staged
-def _inverse(axes: check.Shape) -> check.Shape:
-    return (*map(axes.index, range(3)), 3)
-
-
-def attention_weights(
-    scores: Tensor, mask: Tensor | None, bias: Tensor | None, causal: int
-) -> Tensor:
-    """The softmax of the scores that are not blocked, or zeros in a row where all are."""
-    blocked, zero = scalar_as(-math.inf, scores.dtype), scalar_as(0.0, scores.dtype)
-    if bias is not None:
-        scores = scores + cast(bias, scores.dtype)
-    if mask is not None:
-        scores = ops.select(mask, blocked, scores)
-    if causal != NOT_CAUSAL:
-        queries, keys = scores.shape[-2:]
-        last_seen = ops.arange(queries) + (keys - queries if causal == BOTTOM_RIGHT else 0)
-        scores = ops.select(ops.arange(keys) > last_seen.reshape(-1, 1), blocked, scores)
-    # Not MindSpore's softmax. On CPU a row of -inf corrupts the rows after it, and one eager
-    # gradient over an axis of length 1 corrupts every later one in the process.
-    largest = ops.stop_gradient(ops.amax(scores, -1, True))
-    has_no_key = largest == blocked
-    weights = ops.exp(scores - ops.select(has_no_key, zero, largest))
-    return weights / (weights.sum(-1, keepdims=True) + ops.select(has_no_key, zero + 1, zero))

@@ -20,6 +20,7 @@ from mindspore_fused._runtime import (
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._gelu_onnx import fitted_tail
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
+from mindspore_fused.ops._row_vendors import GELU_VENDORS
 
 
 @leaf_for_rewriting
@@ -60,7 +61,7 @@ def _gradient(bind: Bind) -> Callable[..., Any]:
     return bprop
 
 
-_GELU = Kernel(GELU, _gradient)
+_GELU = Kernel(GELU, _gradient, GELU_VENDORS)
 _GELU_GRAD, _BIAS_GELU_GRAD = Kernel(GELU_GRAD), Kernel(BIAS_GELU_GRAD)
 
 _SATURATION = 14.0  # From here on GELU is ReLU.

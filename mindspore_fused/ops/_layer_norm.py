@@ -29,6 +29,7 @@ from mindspore_fused._runtime import (
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
+from mindspore_fused.ops._row_vendors import LAYER_NORM_VENDORS, RESIDUAL_VENDORS
 
 
 @leaf_for_rewriting
@@ -172,8 +173,8 @@ def _residual_gradient(bind: Bind) -> Callable[..., Any]:
     return bprop
 
 
-_LAYER_NORM = Kernel(LAYER_NORM, _gradient)
-_RESIDUAL_LAYER_NORM = Kernel(RESIDUAL_LAYER_NORM, _residual_gradient)
+_LAYER_NORM = Kernel(LAYER_NORM, _gradient, LAYER_NORM_VENDORS)
+_RESIDUAL_LAYER_NORM = Kernel(RESIDUAL_LAYER_NORM, _residual_gradient, RESIDUAL_VENDORS)
 _LAYER_NORM_GRAD = Kernel(LAYER_NORM_GRAD)
 _AFFINE_LAYER_NORM_GRAD = Kernel(AFFINE_LAYER_NORM_GRAD)
 

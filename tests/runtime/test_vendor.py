@@ -27,7 +27,7 @@ def gelu(x):
 
 def name_a_vendor(monkeypatch, device):
     vendor = Vendor("ReLU", relu, lambda x, bias: bias is None)
-    monkeypatch.setattr(_gelu, "_GELU", replace(_gelu._GELU, vendors={device: vendor}))
+    monkeypatch.setattr(_gelu, "_GELU", replace(_gelu._GELU, vendors={device: [vendor]}))
 
 
 def test_auto_takes_it_with_its_gradient(monkeypatch, compiled):

@@ -1,0 +1,89 @@
+"""Attention in MindSpore's own ops, in float32."""
+
+from __future__ import annotations
+
+import math
+
+from mindspore import Tensor, ops
+
+from mindspore_fused._catalog.attention import BOTTOM_RIGHT, NOT_CAUSAL
+from mindspore_fused._runtime import staged
+from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
+
+
+def attention_fallback(
+    axes: check.Shape,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float | None,
+    causal: int,
+) -> tuple[Tensor]:
+    if is_empty(query):
+        return (query,)
+    dtype = compute_dtype(query, bias)
+    if is_empty(key):
+        return (cast(ops.zeros_like(cast(query, dtype)), query.dtype),)
+    q, k, v = [heads_first(cast(t, dtype), axes) for t in (query, key, value)]
+    weights = attention_weights(scores_of(q, k, scale), mask, bias, causal)
+    return (cast(in_layout(weighted_sum(weights, v), axes), query.dtype),)
+
+
+def heads_first(x: Tensor, axes: check.Shape) -> Tensor:
+    return ops.transpose(x, (*axes, 3))
+
+
+def in_layout(x: Tensor, axes: check.Shape) -> Tensor:
+    return ops.transpose(x, _inverse(axes))
+
+
+def scores_of(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    if scale is None:
+        q = q / ops.sqrt(ops.scalar_to_tensor(q.shape[3], q.dtype))
+    else:
+        q = q * scalar_as(scale, q.dtype)
+    return _times_transposed(_grouped(q, k), k).reshape((*q.shape[:3], k.shape[2]))
+
+
+def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
+    return _times(_grouped(weights, v), v).reshape((*weights.shape[:3], v.shape[3]))
+
+
+def _grouped(per_query: Tensor, per_key: Tensor) -> Tensor:
+    """The queries that share a key head become more rows of one product."""
+    return per_query.reshape((*per_key.shape[:2], -1, per_query.shape[3]))
+
+
+_times, _times_transposed = ops.BatchMatMul(), ops.BatchMatMul(transpose_b=True)
+
+
+@staged
+def _inverse(axes: check.Shape) -> check.Shape:
+    return (*map(axes.index, range(3)), 3)
+
+
+def is_future(queries: int, keys: int, causal: int) -> Tensor:
+    last_seen = ops.arange(queries) + (keys - queries if causal == BOTTOM_RIGHT else 0)
+    return ops.arange(keys) > last_seen.reshape(-1, 1)
+
+
+def attention_weights(
+    scores: Tensor, mask: Tensor | None, bias: Tensor | None, causal: int
+) -> Tensor:
+    """The softmax of the scores that are not blocked, or zeros in a row where all are."""
+    blocked, zero = scalar_as(-math.inf, scores.dtype), scalar_as(0.0, scores.dtype)
+    if bias is not None:
+        scores = scores + cast(bias, scores.dtype)
+    if mask is not None:
+        scores = ops.select(mask, blocked, scores)
+    if causal != NOT_CAUSAL:
+        scores = ops.select(is_future(scores.shape[-2], scores.shape[-1], causal), blocked, scores)
+    # Not MindSpore's softmax. On CPU a row of -inf corrupts the rows after it, and one eager
+    # gradient over an axis of length 1 corrupts every later one in the process.
+    largest = ops.stop_gradient(ops.amax(scores, -1, True))
+    has_no_key = largest == blocked
+    weights = ops.exp(scores - ops.select(has_no_key, zero, largest))
+    return weights / (weights.sum(-1, keepdims=True) + ops.select(has_no_key, zero + 1, zero))

@@ -1,0 +1,171 @@
+"""Attention on a device's own 16-bit ops. As in our kernels, a query with no key gives zeros."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+from mindspore_fused._catalog.attention import BOTTOM_RIGHT, NOT_CAUSAL, TOP_LEFT
+from mindspore_fused._runtime import Vendor, has_tensor_cores, staged
+from mindspore_fused.ops._attention_fallback import (
+    heads_first,
+    in_layout,
+    is_future,
+    scores_of,
+    weighted_sum,
+)
+from mindspore_fused.ops._checks import Shape
+from mindspore_fused.ops._precision import cast, scalar_as
+
+
+def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
+    """`axes` are those of the batch, the heads and the sequence."""
+
+    # Not a `partial`, through which a graph can send each gradient to its neighbour.
+    def flash(q: Any, k: Any, v: Any, mask: Any, _: None, scale: Any, causal: int) -> Any:
+        return (_flash(layout, axes, q, k, v, mask, scale, causal),)
+
+    def products(q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: int) -> Any:
+        return (_products(axes, q, k, v, mask, bias, scale, causal),)
+
+    def fits_flash(q: Any, k: Any, v: Any, mask: Any, bias: Any) -> bool:
+        # It would scale a bias along with the scores, and promises it no gradient.
+        return bias is None and _is_16_bit_work(q, k) and _is_within_flash(axes, q.shape, k.shape)
+
+    def fits_products(q: Any, k: Any, v: Any, mask: Any, bias: Any) -> bool:
+        return _is_16_bit_work(q, k) and (bias is None or bias.dtype != ms.float64)
+
+    def beats_plain_cores(q: Any, k: Any, *rest: Any) -> bool:
+        # MindSpore has no bfloat16 product on a GPU.
+        is_possible = q.dtype == ms.float16 and fits_products(q, k, *rest)
+        return is_possible and not has_tensor_cores(q.shape[3])
+
+    name = "MindSpore's 16-bit products and softmax"
+    return {
+        "Ascend": [
+            Vendor("flash_attention_score", flash, fits_flash),
+            Vendor(name, products, fits_products),
+        ],
+        "GPU": [Vendor(name, products, beats_plain_cores)],
+    }
+
+
+def _is_16_bit_work(query: Any, key: Any) -> bool:
+    has_scores = all(len(t.shape) == 4 and 0 not in t.shape for t in (query, key))
+    return has_scores and query.dtype in (ms.float16, ms.bfloat16)
+
+
+def _is_within_flash(axes: Shape, query: Shape, key: Shape) -> bool:
+    """Its documented limits. A graph must know the heads and their size, which are settings."""
+    batch, heads, queries = (query[axis] for axis in axes)
+    has_heads = 0 < heads <= 256 and 0 < query[3] <= 512 and query[3] % 16 == 0
+    return has_heads and batch <= 2048 and max(queries, key[axes[2]]) <= 512 * 1024
+
+
+_FLASH_LAYOUTS = {"BHSD": "BNSD", "BSHD": "BSND", "SBHD": "SBH"}
+# Its `sparse_mode`s. A causal one skips the tiles past the diagonal, and takes a fixed triangle.
+_WHOLE_MASK, _FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = 0, 2, 3
+_ALL_TOKENS = 2**31 - 1
+
+
+def _flash(
+    layout: str, axes: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, causal: int
+) -> Tensor:
+    shape, mode, has_no_key = q.shape, _sparse_mode(q, k, axes, mask, causal), None
+    if mode != _WHOLE_MASK:
+        mask = _triangle()
+    elif mask is not None or causal != NOT_CAUSAL:
+        sizes = shape[axes[0]], shape[axes[2]], k.shape[axes[2]]
+        mask, has_no_key = _whole_mask(mask, causal, *sizes)
+    if layout == "SBHD":
+        q, k, v = [t.reshape((t.shape[0], t.shape[1], -1)) for t in (q, k, v)]
+    out = ops.flash_attention_score(
+        q,
+        k,
+        v,
+        shape[axes[1]],
+        attn_mask=mask,
+        scalar_value=shape[3] ** -0.5 if scale is None else scale,
+        next_tokens=0 if causal == TOP_LEFT else _ALL_TOKENS,
+        input_layout=_FLASH_LAYOUTS[layout],
+        sparse_mode=mode,
+    ).reshape(shape)
+    return out if has_no_key is None else _zeroed(out, in_layout(has_no_key, axes))
+
+
+@staged
+def _sparse_mode(q: Any, k: Any, axes: Shape, mask: Any, causal: int) -> int:
+    if mask is None and causal == TOP_LEFT:
+        return _FROM_TOP_LEFT
+    each_has_a_key = 0 < q.shape[axes[2]] <= k.shape[axes[2]]
+    is_triangle = mask is None and causal == BOTTOM_RIGHT and each_has_a_key
+    return _FROM_BOTTOM_RIGHT if is_triangle else _WHOLE_MASK
+
+
+@staged
+@cache
+def _triangle() -> Tensor:
+    return Tensor(np.triu(np.ones((2048, 2048), bool), 1))
+
+
+def _whole_mask(mask: Any, causal: int, batch: int, queries: int, keys: int) -> tuple[Any, Any]:
+    """A mask of a shape that it takes, and which queries have no key, on four axes.
+
+    It leaves the result of those undefined, so they get the first key.
+    """
+    if causal != NOT_CAUSAL:
+        future = is_future(queries, keys, causal)
+        mask = future if mask is None else ops.logical_or(mask, future)
+    mask = _on_four_axes(mask)
+    has_no_key = mask.all(-1, True)
+    mask = ops.logical_xor(mask, ops.logical_and(has_no_key, ops.arange(keys) == 0))
+    if _is_one_matrix(mask):
+        return ops.broadcast_to(mask[0, 0], (queries, keys)), has_no_key
+    return ops.broadcast_to(mask, (batch, mask.shape[1], queries, keys)), has_no_key
+
+
+def _on_four_axes(x: Tensor) -> Tensor:
+    return x.reshape((1, 1, 1, 1)[x.ndim :] + x.shape)
+
+
+@staged
+def _is_one_matrix(mask: Any) -> bool:
+    return bool(mask.shape[:2] == (1, 1))
+
+
+def _zeroed(out: Tensor, has_no_key: Tensor) -> Tensor:
+    return ops.select(has_no_key, scalar_as(0.0, out.dtype), out)
+
+
+def _products(
+    axes: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: Any, causal: int
+) -> Tensor:
+    q, k, v = [heads_first(t, axes) for t in (q, k, v)]
+    scores = scores_of(q, k, scale)
+    if mask is None and bias is None and causal == NOT_CAUSAL:
+        return in_layout(weighted_sum(ops.softmax(scores), v), axes)
+    shift, has_no_key = _shift(mask, bias, causal, q.shape[2], k.shape[2])
+    weights = ops.softmax(scores + cast(shift, scores.dtype))
+    return in_layout(_zeroed(weighted_sum(weights, v), has_no_key), axes)
+
+
+def _shift(mask: Any, bias: Any, causal: int, queries: int, keys: int) -> tuple[Tensor, Tensor]:
+    """All that is added to the scores, which is most often far smaller, and the rows with no key.
+
+    Each row's largest is 0, so that no row overflows 16 bits as a whole.
+    """
+    blocked, zero = scalar_as(-math.inf, ms.float32), scalar_as(0.0, ms.float32)
+    shift = zero if bias is None else cast(bias, ms.float32)
+    if mask is not None:
+        shift = ops.select(mask, blocked, shift)
+    if causal != NOT_CAUSAL:
+        shift = ops.select(is_future(queries, keys, causal), blocked, shift)
+    shift = _on_four_axes(shift)
+    largest = ops.stop_gradient(ops.amax(shift, -1, True))
+    has_no_key = largest == blocked
+    return ops.select(has_no_key, zero, shift - ops.select(has_no_key, zero, largest)), has_no_key
