@@ -8,6 +8,7 @@
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ascend/tiling.h"
@@ -35,10 +36,12 @@ struct Core {
   Accesses accesses;
   std::set<uintptr_t> fresh_lines;
   void* pipe = nullptr;
+  Tally tally{};
 };
 
 int cube_core_count = 24;
 int64_t blocks_to_run = INT64_MAX;
+Tallies tallies;
 
 // The launch in progress.
 std::mutex device;
@@ -73,6 +76,7 @@ Clock after_all_of(pipe_t pipe) {
 char* touch(const View& view, size_t offset, size_t bytes, bool is_write) {
   char* at = view.at + offset;
   expect(view.memory == kGM || at + bytes <= view.end, "an access leaves its buffer");
+  if (view.memory == kGM) core().tally.global_bytes += bytes;
   Instruction by = instruction;
   if (!is_write && by.actor == actor(PIPE_S))
     by.number = 0;  // It ends before anything else starts.
@@ -122,6 +126,23 @@ void run_block() {
   }
 }
 
+// Returns the cycles of the block's busiest pipe.
+int64_t add_up_block() {
+  int64_t busiest = 0;
+  for (int i = 0; i < 3; ++i) {
+    const Tally& part = cores[i].tally;
+    Tally& total = tallies.cores[block][i];
+    for (int pipe = 0; pipe < kPipes; ++pipe) {
+      total.cycles[pipe] += part.cycles[pipe];
+      busiest = std::max(busiest, part.cycles[pipe]);
+    }
+    total.vector_instructions += part.vector_instructions;
+    total.scalar_stalls += part.scalar_stalls;
+    total.global_bytes += part.global_bytes;
+  }
+  return busiest;
+}
+
 }  // namespace
 
 void launch(int64_t blocks, const std::function<void()>& body) {
@@ -130,11 +151,14 @@ void launch(int64_t blocks, const std::function<void()>& body) {
   kernel = &body, global_accesses = {}, error = blocks < 1 ? "a launch without blocks" : "";
   static bool is_backwards = false;  // The chip promises no order.
   is_backwards = !is_backwards || blocks_to_run < blocks;
+  int64_t busiest = 0;
   for (int64_t i = 0; i < std::min(blocks, blocks_to_run) && error.empty(); ++i) {
     block = is_backwards ? blocks - 1 - i : i;
     run_block();
     if (blocks > (is_mixed ? 1 : 2) * cube_core_count) error = "more blocks than cores";
+    if (error.empty()) busiest = std::max(busiest, add_up_block());
   }
+  tallies.least_cycles += busiest;
   if (error.empty()) return;
   fibers.clear();  // One is stuck inside the kernel.
   throw std::runtime_error(error);
@@ -163,10 +187,12 @@ View allocate(Memory memory, size_t bytes) {
   return {memory, at, at + bytes};
 }
 
-void issue(pipe_t pipe) {
+void issue(pipe_t pipe, int64_t cycles) {
   const bool is_of_cube = pipe == PIPE_M || pipe == PIPE_MTE1 || pipe == PIPE_FIX;
   expect(is_cube() ? pipe != PIPE_V : !is_of_cube, "this kind of core has no such pipe");
   if (pipe == PIPE_S) barrier(pipe);  // It runs in order.
+  core().tally.cycles[pipe] += cycles;
+  core().tally.vector_instructions += pipe == PIPE_V;
   instruction = {block, actor(pipe), ++core().issued[pipe], &reach(pipe)};
 }
 
@@ -179,6 +205,7 @@ char* write(const View& view, size_t offset, size_t bytes) {
 
 void barrier(pipe_t pipe) {
   if (pipe != PIPE_ALL) return void(core().clocks[pipe] = after_all_of(pipe));
+  ++core().tally.scalar_stalls;
   Clock all{};
   for (int each = 0; each < kPipes; ++each) join(all, after_all_of(pipe_t(each)));
   for (Clock& clock : core().clocks) clock = all;
@@ -194,6 +221,7 @@ void wait_flag(pipe_t from, pipe_t to, int id) {
   expect(flag != core().flags.end(), "a wait for a flag that is not set");
   join(core().clocks[to], flag->second);
   core().flags.erase(flag);
+  core().tally.scalar_stalls += to == PIPE_S;
 }
 
 int free_event(pipe_t from, pipe_t to, bool reserve) {
@@ -243,6 +271,11 @@ void*& current_pipe() { return core().pipe; }
 // Chooses the chip, and how many blocks of each launch run, counting from its last.
 extern "C" __attribute__((visibility("default"))) void Emulate(int cube_cores, int64_t blocks) {
   cube_core_count = cube_cores, blocks_to_run = blocks;
+}
+
+extern "C" __attribute__((visibility("default"))) void TakeTallies(Tallies* taken) {
+  const std::lock_guard lock(device);
+  *taken = std::exchange(tallies, {});
 }
 
 }  // namespace npu

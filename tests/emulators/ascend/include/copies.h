@@ -40,7 +40,7 @@ void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Da
                  const DataCopyPadExtParams<T>& pad) {
   npu::expect(!pad.isPad && !pad.leftPadding && !pad.rightPadding, "padding is not emulated");
   const size_t row = npu::padded_row<T>(p);
-  npu::issue(PIPE_MTE2);
+  npu::issue(PIPE_MTE2, npu::cost::copy(p.blockCount * row));
   for (size_t i = 0; i < p.blockCount; ++i) {
     const char* from = npu::read(src.view, i * (size_t{p.blockLen} + p.srcStride), p.blockLen);
     char* to = npu::write(dst.in(npu::kUB).view, i * (row + 32 * p.dstStride), row);
@@ -53,7 +53,7 @@ template <class T>
 void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src,
                  const DataCopyExtParams& p) {
   const size_t row = npu::padded_row<T>(p);
-  npu::issue(PIPE_MTE3);
+  npu::issue(PIPE_MTE3, npu::cost::copy(p.blockCount * row));
   for (size_t i = 0; i < p.blockCount; ++i) {
     const char* from = npu::read(src.in(npu::kUB).view, i * (row + 32 * p.srcStride), p.blockLen);
     std::memcpy(npu::write(dst.view, i * (size_t{p.blockLen} + p.dstStride), p.blockLen), from,

@@ -45,7 +45,7 @@ struct Nd2NzParams {
 template <class T>
 void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& p) {
   static_assert(sizeof(T) == 2);
-  npu::issue(PIPE_MTE2);
+  npu::issue(PIPE_MTE2, npu::cost::copy(p.rows * p.cols * sizeof(T)));
   std::vector<const T*> rows(p.rows);
   for (size_t row = 0; row < p.rows; ++row) rows[row] = src.read(row * p.stride, p.cols);
   for (size_t col = 0; col < p.cols; col += 16) {
@@ -67,7 +67,7 @@ struct InitConstValueParams {
 
 template <class T>
 void InitConstValue(const LocalTensor<T>& dst, const InitConstValueParams<T>& p) {
-  npu::issue(PIPE_MTE2);
+  npu::issue(PIPE_MTE2, npu::cost::copy(p.blocks * 32));
   const size_t count = p.blocks * 32 / sizeof(T);
   std::fill_n(dst.in(npu::kL1).write(0, count), count, p.value);
 }
@@ -90,7 +90,9 @@ template <class T>
 void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& p) {
   static_assert(sizeof(T) == 2);
   dst.in(dst.view.memory == npu::kL0B ? npu::kL0B : npu::kL0A, 512);
-  npu::issue(PIPE_MTE1);
+  const auto cycles =
+      dst.view.memory == npu::kL0B ? npu::cost::load_to_l0b : npu::cost::load_to_l0a;
+  npu::issue(PIPE_MTE1, cycles(p.repeats * npu::kFractal * sizeof(T)));
   for (size_t i = 0; i < p.repeats; ++i) {
     const T* from = src.in(npu::kL1).read((p.start + i * p.stride) * npu::kFractal, npu::kFractal);
     T* to = dst.write(i * (1 + p.gap) * npu::kFractal, npu::kFractal);
@@ -113,7 +115,7 @@ void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTe
   npu::expect((m | n | k) % 16 == 0 && std::max({m, n, k}) <= 4095,
               "a product is not padded to 16");
   if (m / 16 * (n / 16) >= 10) npu::barrier(PIPE_M);  // Only small products overtake each other.
-  npu::issue(PIPE_M);
+  npu::issue(PIPE_M, npu::cost::product(m, n, k));
   const T *a = fm.in(npu::kL0A, 512).read(0, m * k), *b = filter.in(npu::kL0B, 512).read(0, k * n);
   float* c = dst.in(npu::kL0C, 1024).write(0, m * n);
   std::vector<float> right(k * n), row(n);
@@ -147,7 +149,7 @@ void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<float>& src,
                                 : std::is_same_v<T, bfloat16_t> ? QuantMode_t::F322BF16
                                                                 : QuantMode_t::NoQuant;
   npu::expect(p.quantPre == kMode, "a Fixpipe's mode does not fit its target");
-  npu::issue(PIPE_FIX);
+  npu::issue(PIPE_FIX, npu::cost::copy(p.rows * p.cols * sizeof(T)));
   const float* c = src.in(npu::kL0C, 64).read(0, p.cols * p.height);
   for (size_t r = 0; r < p.rows; ++r) {
     T* row = dst.write(r * p.stride, p.cols);

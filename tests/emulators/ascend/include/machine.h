@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "costs.h"
+
 enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL };
 enum KernelMetaType { KERNEL_TYPE_AIV_ONLY, KERNEL_TYPE_MIX_AIC_1_2 };
 
@@ -19,6 +21,21 @@ struct View {
   char* at = nullptr;
   char* end = nullptr;
 };
+
+// What a core has been given to do, by the model of costs.h.
+struct Tally {
+  int64_t cycles[PIPE_ALL];
+  int64_t vector_instructions;
+  int64_t scalar_stalls;  // Waits of the scalar unit for another pipe of its core.
+  int64_t global_bytes;   // Read and written.
+};
+
+// Of the launches since the last call of TakeTallies.
+struct Tallies {
+  int64_t least_cycles;  // The sum of each launch's busiest pipe.
+  Tally cores[48][3];    // By block: two vector cores, then the cube core.
+};
+extern "C" void TakeTallies(Tallies* taken);
 
 // Throws std::runtime_error at the first broken rule.
 void launch(int64_t blocks, const std::function<void()>& kernel);
@@ -38,8 +55,9 @@ int64_t sub_block_index();
 // Fresh memory, full of NaN.
 View allocate(Memory memory, size_t bytes);
 
-// Starts an instruction. Its accesses follow, reads first, and are checked against earlier ones.
-void issue(pipe_t pipe);
+// Starts an instruction that keeps its pipe busy for `cycles`. Its accesses follow, reads first,
+// and are checked against earlier ones.
+void issue(pipe_t pipe, int64_t cycles);
 char* read(const View& view, size_t offset, size_t bytes);
 char* write(const View& view, size_t offset, size_t bytes);
 

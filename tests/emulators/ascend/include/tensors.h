@@ -63,11 +63,11 @@ struct LocalTensor : npu::Typed<T> {
     return {{this->view}};
   }
   T GetValue(uint32_t index) const {
-    npu::issue(PIPE_S);
+    npu::issue(PIPE_S, 0);
     return *this->in(npu::kUB, sizeof(T)).read(index, 1);
   }
   void SetValue(uint32_t index, T value) const {
-    npu::issue(PIPE_S);
+    npu::issue(PIPE_S, 0);
     *this->in(npu::kUB, sizeof(T)).write(index, 1) = value;
   }
 };
@@ -79,12 +79,12 @@ struct GlobalTensor : npu::Typed<T> {
 
   T GetValue(uint64_t offset) const {
     npu::expect(npu::is_fresh(this->view.at + offset * sizeof(T)), "a scalar read may be stale");
-    npu::issue(PIPE_S);
+    npu::issue(PIPE_S, 0);
     return *this->in(npu::kGM, sizeof(T)).read(offset, 1);
   }
   void SetValue(uint64_t offset, T value) {
     T* at = reinterpret_cast<T*>(this->view.at) + offset;
-    npu::issue(PIPE_S);
+    npu::issue(PIPE_S, 0);
     npu::write({}, reinterpret_cast<uintptr_t>(at) / 64 * 64, 64);
     *at = value;
   }
