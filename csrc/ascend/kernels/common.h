@@ -17,6 +17,9 @@ __aicore__ inline int64_t clamped(int64_t x, int64_t low, int64_t high) {
 __aicore__ inline int64_t tiles_in(int64_t count, int64_t tile) {
   return (count + tile - 1) / tile;
 }
+__aicore__ inline int32_t round_up(int32_t count, int32_t step) {
+  return (count + step - 1) / step * step;
+}
 
 __aicore__ inline DType dtype_of(const MsfSpan& span) { return static_cast<DType>(span.dtype); }
 

@@ -25,9 +25,24 @@ class VectorCore {
     return {buffer.Get<float>(), count};
   }
 
-  // Several rows must each be a multiple of 32 bytes.
+  // Two operands that lie a multiple of 512 bytes apart are read from the same banks, in turn. Of
+  // buffers allocated like this, each is clear of the one before it.
+  __aicore__ inline Floats allocate_staggered(int32_t count = kTile) {
+    return allocate(round_up(count, 2 * kRepeat) + kRepeat).first(count);
+  }
+
+  // The most elements in one load or store.
+  __aicore__ static inline int32_t most_of(const MsfSpan& like) {
+    return kTile * 4 / width_of(like);
+  }
+
+  // The distance between the rows of one load or store: a copy pads each to 32 bytes.
+  __aicore__ static inline int32_t pitch_of(const MsfSpan& like, int32_t width) {
+    return width_of(like) == 4 ? round_up(width, 8) : round_up(width, 16);
+  }
+
   __aicore__ inline Floats load(const Floats& to, const Rows& from) {
-    const int32_t count = from.count * from.width;
+    const int32_t count = extent(from);
     LocalTensor<uint8_t> raw = receive(from, 0);
     if (dtype_of(from.first) == DType::F32) {
       Muls(to.at, raw.ReinterpretCast<float>(), 1.0f, count);
@@ -58,7 +73,7 @@ class VectorCore {
   }
 
   __aicore__ inline void store(const Rows& to, const Floats& from) {
-    const int32_t count = to.count * to.width;
+    const int32_t count = extent(to);
     const LocalTensor<uint8_t> raw = out_.AllocTensor<uint8_t>();
     if (dtype_of(to.first) == DType::F32) {
       Muls(raw.ReinterpretCast<float>(), from.at, 1.0f, count);
@@ -110,6 +125,9 @@ class VectorCore {
   __aicore__ inline float root(float x) { return x > 0 ? value(result_.sqrt(result_.fill(x))) : x; }
 
  private:
+  __aicore__ static inline int32_t extent(const Rows& rows) {
+    return rows.count > 0 ? (rows.count - 1) * pitch_of(rows.first, rows.width) + rows.width : 0;
+  }
   __aicore__ static inline DataCopyExtParams in_bytes(const Rows& rows) {
     const int32_t size = width_of(rows.first);
     return {static_cast<uint16_t>(rows.count), static_cast<uint32_t>(rows.width * size), 0, 0, 0};
