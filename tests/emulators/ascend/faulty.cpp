@@ -44,6 +44,24 @@ struct Kernel {
     const auto x = buffer();
     Muls(x[is_faulty ? 8 : 16], x, 2.0f, 16);
   }
+  void mask_range() { Abs(buffer(), buffer(), 64 + is_faulty, 1, {1, 1, 8, 8}); }
+  void overlap_in_a_repeat() {
+    const auto x = buffer();
+    Abs(x[is_faulty ? 8 : 16], x, 16, 1, {1, 1, 8, 8});
+  }
+  void overlap_across_repeats() {
+    const auto x = buffer();
+    Abs(x[is_faulty ? 8 : 16], x, 8, 2, {1, 1, 1, 1});
+  }
+  void block_sums_alignment() { BlockReduceSum(buffer()[8 - is_faulty], buffer(), 1, 64, 1, 1, 8); }
+  void masked_block() {
+    const auto x = buffer(), sums = buffer();
+    Duplicate(x, 0.0f, 64);
+    PipeBarrier<PIPE_V>();
+    BlockReduceSum(sums, x, 1, 9 - is_faulty, 1, 1, 8);
+    order<HardEvent::V_S>();
+    npu::expect(sums.GetValue(1) == 0, "wrong values");
+  }
   void rounding() {
     Cast(buffer<bfloat16_t>(), buffer(), is_faulty ? RoundMode::CAST_NONE : RoundMode::CAST_RINT,
          8);
@@ -181,6 +199,11 @@ int main(int, char** argv) try {
                                                              K(cube_field_range),
                                                              K(partial_comparison),
                                                              K(overlap),
+                                                             K(mask_range),
+                                                             K(overlap_in_a_repeat),
+                                                             K(overlap_across_repeats),
+                                                             K(block_sums_alignment),
+                                                             K(masked_block),
                                                              K(rounding),
                                                              K(padding),
                                                              K(vector_after_vector),

@@ -18,7 +18,6 @@
 namespace npu {
 namespace {
 
-constexpr const char* kPipeNames[] = {"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"};
 // The top 8 kB of the unified buffer belong to the library.
 constexpr size_t kCapacity[] = {184 << 10, 512 << 10, 64 << 10, 64 << 10, 128 << 10};
 constexpr size_t kAlignment[] = {32, 32, 512, 512, 1024};

@@ -13,6 +13,8 @@ enum KernelMetaType { KERNEL_TYPE_AIV_ONLY, KERNEL_TYPE_MIX_AIC_1_2 };
 
 namespace npu {
 
+constexpr const char* kPipeNames[] = {"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"};
+
 enum Memory { kUB, kL1, kL0A, kL0B, kL0C, kGM };
 
 // From an address to the end of its buffer. Global memory has no known end.

@@ -1,0 +1,43 @@
+"""What only the Ascend kernels have: several rows in a tile, and a shorter fit for 16-bit GELU."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog.gelu import gelu
+from mindspore_fused._entry_points import EntryPoints
+from mindspore_fused._probes import probe
+from tests.builds import built
+from tests.raw import InProcess, launch
+
+
+@pytest.fixture
+def on_two_cores():
+    library = ctypes.CDLL(str(built("msf_ascend_emulated")))
+    library.Emulate(1, ctypes.c_int64(2**62))
+    yield EntryPoints(library)
+    library.Emulate(24, ctypes.c_int64(2**62))
+
+
+# Each way to walk over a tile, each depth of a sum, and the widths that need the most memory.
+WIDTHS = [5, 64, 65, 96, 128, 512, 513, 768, 1000, 1024, 2048, 2049, 3072, 4096, 4097, 4200]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_layer_norm_in_full_and_short_tiles(on_two_cores, width, dtype):
+    rows = 2 * min(64, 8192 // width) + 3
+    sample = SAMPLES["layer_norm"].variants[0].but(rows=(rows,), cols=width)
+    probe(InProcess(on_two_cores), sample, dtype)
+
+
+def test_gelu_of_every_float16(on_two_cores):
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    y = np.zeros_like(x)
+    assert launch(on_two_cores, "Gelu", x, None, 0, y) == 0
+    finite = np.isfinite(x)
+    want = gelu(x[finite].astype(np.float64))[0]
+    np.testing.assert_allclose(y[finite].astype(np.float64), want, rtol=2**-11, atol=6e-7)
+    np.testing.assert_array_equal(y[~finite], np.maximum(x[~finite], 0))
