@@ -24,7 +24,7 @@ class Shadows:
     def __init__(
         self, model: nn.Cell, prefix: str, ignore_names: Iterable[str] | None, buffers: str
     ) -> None:
-        self.model, self._prefix, self._buffers = model, prefix, buffers
+        self.model, self._prefix = model, prefix
         self._tensors, self._layout = model_tensors(model), Layout(model)
         names = {ignore_names} if isinstance(ignore_names, str) else set(ignore_names or ())
         if unknown := names - {t.name for t in self._tensors}:

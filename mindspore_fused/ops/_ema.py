@@ -45,10 +45,12 @@ def ema_update(
     """In place: `shadow += (1 - decay) * (param - shadow)`. Integer tensors are copied."""
     constant = _rate(decay)
     op = _plan(shadows, params)
-    _set_apart(shadows, params)
+    shared = _shared(shadows, params)
     if constant is None:
         constant = without_amp(_complement, decay, settings_dtype(op, shadows, params))
     dispatch_lists(op, _fallback, (), (shadows, params), (constant,))
+    if shared:  # The update has left these as they were, and `explain` does not come this far.
+        _set_apart(shadows, shared)
 
 
 def average(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor) -> None:
@@ -76,17 +78,27 @@ def _plan(shadows: Any, params: Any) -> Choice:
 
 
 @staged
-def _set_apart(shadows: Any, params: Any) -> None:
+def _shared(shadows: Any, params: Any) -> tuple[int, ...]:
     """Two models that are loaded from one dict share its memory, so neither can lag behind."""
-    if not (is_eager() and (shared := one_with_their_sources(shadows, params))):
-        return
-    fault = f"shadows[{shared[0]}] shares memory with params[{shared[0]}]"
-    if len(shared) == sum(map(_is_trained, params)):
-        raise ValueError(f"{fault}, as all do, so there is nothing to average. {OWN_MEMORY}")
+    shared = one_with_their_sources(shadows, params) if is_eager() else []
+    if shared and len(shared) == sum(map(_is_trained, params)):
+        raise ValueError(
+            f"{_sharing(shared[0])}, as all do, so there is nothing to average. {OWN_MEMORY}"
+        )
+    return tuple(shared)
+
+
+def _sharing(index: int) -> str:
+    return f"shadows[{index}] shares memory with params[{index}]"
+
+
+@staged
+def _set_apart(shadows: Any, shared: Sequence[int]) -> None:
     # The shared part may be in no optimizer, and then the call is sound.
     warnings.warn(
-        f"{fault}, as {len(shared)} do in all. They get memory of their own now, which code that "
-        "is already under ms.jit does not see. Copy after loading: p.set_data(p.copy())",
+        f"{_sharing(shared[0])}, as {len(shared)} do in all. They get memory of their own now, "
+        "which code that is already under ms.jit does not see. Copy after loading: "
+        "p.set_data(p.copy())",
         stacklevel=4,
     )
     for i in shared:

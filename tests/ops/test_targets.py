@@ -6,7 +6,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 
-from mindspore_fused import ops
+from mindspore_fused import explain, ops
 from mindspore_fused._runtime import targets
 from mindspore_fused.ops._copy import copy_into
 from tests.backends import BEST_CPU
@@ -150,6 +150,8 @@ def test_teacher_that_shares_a_part(backend):
     student = [parameter([1]), parameter([2])]
     teacher = [holding(student[0]), parameter([0])]
     with backend.running("EmaUpdate"):
+        explain(ops.ema_update, teacher, student, 0.5)
+        assert teacher[0].data_ptr() == student[0].data_ptr()
         with pytest.warns(UserWarning, match="memory of their own"):
             ops.ema_update(teacher, student, 0.5)
         student[0].copy_(tensor([3]))
