@@ -31,6 +31,7 @@ from mindspore_fused._runtime.staging import (
     shape_check,
     staged,
 )
+from mindspore_fused._runtime.stock import has_bfloat16, has_copy_in_place, has_leaky_sum
 from mindspore_fused._runtime.targets import OWN_MEMORY, Extents, addresses, extent, why_unwritable
 
 __all__ = [
@@ -54,6 +55,9 @@ __all__ = [
     "explain",
     "extent",
     "forget_graphs",
+    "has_bfloat16",
+    "has_copy_in_place",
+    "has_leaky_sum",
     "has_tensor_cores",
     "is_constant",
     "is_eager",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Callable
 
+import mindspore as ms
 from mindspore import ops
 
 from mindspore_fused._runtime.backend import Backend
@@ -20,6 +21,7 @@ from mindspore_fused._runtime.private_apis import (
     make_signature,
     type_to_type_id,
 )
+from mindspore_fused._runtime.scalars import scalar_tensor
 
 
 class AotBackend(Backend):
@@ -43,6 +45,12 @@ class AotBackend(Backend):
             return tuple(found) if kernel.signature.has_several_outputs else found[0]
 
         return self._custom(kernel, out_types, self.bind)
+
+    def _call_through_mindspore(self, kernel: Kernel, *inputs: Any) -> Any:
+        if ms.get_current_device().device_target != "CPU":
+            # An int selects among a kernel's few variants, so its values need no such care.
+            inputs = tuple(scalar_tensor(x) if isinstance(x, float) else x for x in inputs)
+        return super()._call_through_mindspore(kernel, *inputs)
 
     def bind_compiled(self, kernel: Kernel, tensors: Sequence[Any]) -> Op:
         """Lets C++ give the dtypes, unless an output may be 0-d, which that would make a number.

@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from mindspore import Tensor
 
+from mindspore_fused._runtime.amp import without_amp
 from mindspore_fused._runtime.kernel import Kernel
 from mindspore_fused._runtime.private_apis import address_of, is_strided_or_offset
 
 OWN_MEMORY = "Give it its own: p.set_data(p.copy())"
+
+_ASSIGNED_EVERYWHERE = (ms.float32, ms.float16, ms.int32, ms.int64)  # A GPU cannot assign bfloat16.
 
 
 def addresses(tensors: Iterable[Tensor]) -> Iterator[int]:
@@ -73,18 +76,22 @@ def _is_whole_view(tensor: Tensor) -> bool:
     if _is_on_cpu():
         address = tensor.data_ptr()
         return bool(address and tensor.asnumpy().ctypes.data != address)  # It copies a view.
-    is_parameter = isinstance(tensor, ms.Parameter)
-    if not is_parameter or tensor.dtype not in (ms.float32, ms.float16):
+    if tensor.dtype not in _ASSIGNED_EVERYWHERE:
         return False
     if getattr(tensor, "_assigned_at", None) != tensor.data_ptr():
         try:
-            ms.ops.assign(tensor, tensor.copy()).data_ptr()
+            without_amp(_assign_to_itself, tensor)
         except RuntimeError as error:
             if "view" in str(error):
                 return True
             raise
         tensor._assigned_at = tensor.data_ptr()  # Once for each address, since it costs a copy.
     return False
+
+
+def _assign_to_itself(tensor: Tensor) -> None:
+    """Assign refuses a view. Asking for the address brings out the error, without a download."""
+    ms.ops.assign(tensor, tensor).data_ptr()
 
 
 def _is_read_only(address: int) -> bool:

@@ -19,9 +19,11 @@ from mindspore_fused.nn._state import (
     FullPrecision,
     as_typed,
     hold,
+    recall,
     require_whole_weights,
     state,
     write,
+    write_all,
 )
 from mindspore_fused.nn._swap import Swap
 from mindspore_fused.ops import _checks as check
@@ -43,6 +45,8 @@ class EMA(FullPrecision, nn.Cell):
     the model. Then it averages, with a decay that `warmup` raises to `beta`. `buffers` says whether
     to "average", "copy" or "ignore" what is not trained. Tensors in `ignore_names` stay live.
     """
+
+    _is_in_a_graph = False  # Which then counts steps where the host does not see it.
 
     def __init__(
         self,
@@ -125,7 +129,7 @@ class EMA(FullPrecision, nn.Cell):
     @property
     def beta(self) -> float:
         """The final decay. Compiled code follows a new value."""
-        return 1 - as_typed(self._rate.asnumpy())
+        return 1 - as_typed(recall(self._rate))
 
     @beta.setter
     def beta(self, value: float | Tensor) -> None:
@@ -161,20 +165,21 @@ class EMA(FullPrecision, nn.Cell):
     def _update_eagerly(self) -> None:
         self._require_live("update")
         self._require_own_weights()
-        step, phase, acts, rate = self._schedule.advance(*self._counters())
+        counters = self._counters(from_host=not self._is_in_a_graph)
+        step, phase, acts, rate = self._schedule.advance(*counters)
         with uninterrupted():
             if acts:
                 _follow(*self._shadows.pairs(), acts, float(rate))  # type: ignore[call-arg]
             self._set_counters(step, phase)
 
-    def _counters(self) -> tuple[int, int, float]:
-        step, phase, rate = (p.asnumpy() for p in (self._step, self._schedule_phase, self._rate))
+    def _counters(self, from_host: bool = False) -> tuple[int, int, float]:
+        held = self._step, self._schedule_phase, self._rate
+        step, phase, rate = (recall(p) if from_host else p.asnumpy() for p in held)
         return int(step), int(phase) % SWAPPED, as_typed(rate)
 
     def _set_counters(self, step: int, phase: int) -> None:
         marked = phase + SWAPPED * (self._swap is not None)
-        values = (Tensor(np.int32(self._schedule.stored_step(step))), Tensor(np.int32(marked)))
-        copy_into((self._step, self._schedule_phase), values)
+        write_all((self._step, self._schedule_phase), (self._schedule.stored_step(step), marked))
 
     def get_current_decay(self) -> float:
         """The decay that the warm-up gives at the current step."""
@@ -260,7 +265,7 @@ def _prepare_graph(ema: EMA) -> bool:
     ema._require_own_weights()
     names = ("_to_average", "_averaged_sources", "_to_copy", "_copied_sources")
     with compiling(False):
-        hold(ema, **dict(zip(names, ema._shadows.pairs())))
+        hold(ema, _is_in_a_graph=True, **dict(zip(names, ema._shadows.pairs())))
     return True
 
 

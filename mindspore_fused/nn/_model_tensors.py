@@ -5,10 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
-from mindspore_fused._runtime import OWN_MEMORY, Extents, extent, is_persistent, why_unwritable
+from mindspore_fused._runtime import (
+    OWN_MEMORY,
+    Extents,
+    extent,
+    has_bfloat16,
+    has_copy_in_place,
+    is_persistent,
+    why_unwritable,
+)
+from mindspore_fused.nn._state import copy_for
 from mindspore_fused.ops._copy import copy_into
 from mindspore_fused.ops._precision import cast
 
@@ -35,7 +45,7 @@ class ModelTensor:
 
     def move_to_own_memory(self, values: Tensor) -> None:
         """What has been compiled may go on reading the old memory."""
-        own = cast(snapshot(values), self.live.dtype)
+        own = copy_for(self.live, values)
         if self.parameter is not None:
             self.parameter.set_data(own)
         elif self.owner is not None:
@@ -75,10 +85,18 @@ def overwrite(tensors: Sequence[ModelTensor], values: Sequence[Tensor]) -> None:
     pairs = _to_write([(t, value) for t, value in zip(tensors, values) if t.parameter is not None])
     copy_into([t.parameter for t, _ in pairs], [value for _, value in pairs])
     for tensor, value in zip(tensors, values):
-        if tensor.parameter is None and why_unwritable(tensor.live):
-            tensor.move_to_own_memory(value)
-        elif tensor.parameter is None:
-            tensor.live.copy_(cast(value, tensor.live.dtype))
+        if tensor.parameter is None:
+            _overwrite_buffer(tensor, value)
+
+
+def _overwrite_buffer(buffer: ModelTensor, values: Tensor) -> None:
+    live = buffer.live
+    if why_unwritable(live) or (live.dtype == ms.bfloat16 and not has_bfloat16()):
+        buffer.move_to_own_memory(values)
+    elif has_copy_in_place():
+        live.copy_(cast(values, live.dtype))
+    else:
+        ops.assign(live, copy_for(live, values))
 
 
 def _to_write(pairs: list[tuple[ModelTensor, Tensor]]) -> list[tuple[ModelTensor, Tensor]]:
@@ -93,7 +111,7 @@ def _to_write(pairs: list[tuple[ModelTensor, Tensor]]) -> list[tuple[ModelTensor
         if not fault:
             written.add(extent(tensor.live), (tensor, value))
             kept.append((tensor, value))
-        elif not are_equal(cast(held, tensor.live.dtype), value):
+        elif not are_equal(copy_for(tensor.live, held), value):
             raise ValueError(f"{tensor.name} must be written in place, but {fault}. {OWN_MEMORY}")
     return kept
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
-from mindspore_fused.nn._state import as_typed, state, write
+from mindspore_fused.nn._state import as_typed, recall, state, write
 from mindspore_fused.ops import _checks as check
 
 
@@ -37,12 +37,13 @@ class WeightDecay:
     def at(self, step: Tensor) -> Tensor:
         decay = self.fixed
         for i in range(len(self.schedules)):
-            decay = decay + self.schedules[i](step) * self.shares[i]
+            # On a GPU an eager `+` waits for the stream.
+            decay = ops.add(decay, self.schedules[i](step) * self.shares[i])
         return decay
 
 
 class _Setting:
-    """Some elements of a Parameter."""
+    """A Parameter, or some elements of a state."""
 
     def __init__(self, parameter: Parameter, where: Any = ...) -> None:
         self.parameter, self.where = parameter, where
@@ -51,8 +52,8 @@ class _Setting:
         return as_typed(self.parameter.asnumpy()[self.where].max(initial=0))
 
     def set(self, value: float) -> None:
-        values = self.parameter.asnumpy().copy()
-        values[self.where] = value
+        is_whole = self.where is ...
+        values = value if is_whole else np.where(self.where, value, recall(self.parameter))
         write(self.parameter, values)
 
 
@@ -71,6 +72,9 @@ class ParamGroup(UserDict):
     def __getitem__(self, key: str) -> Any:
         value = self.data[key]
         return value.get() if isinstance(value, _Setting) else value
+
+    def is_setting(self, key: str) -> bool:
+        return isinstance(self.data.get(key), _Setting)
 
     def __setitem__(self, key: str, value: Any) -> None:
         setting, _, suffix = key.rpartition("_")

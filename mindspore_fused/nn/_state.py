@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Callable
 
@@ -11,7 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from mindspore_fused._runtime import staged
+from mindspore_fused._runtime import is_on_cpu, staged
 from mindspore_fused.ops._copy import copy_into
 
 
@@ -23,6 +24,7 @@ class _State:
     asnumpy: Callable[[], np.ndarray]
     # Gets each value that is loaded, and returns the one to keep.
     on_load: weakref.WeakMethod[Callable[[int], int]] | None = None
+    on_host: np.ndarray | None = None  # For `recall`.
 
     def set_data(self, data: Any, slice_shape: bool = False) -> Any:
         """Stock's would take over the memory of `data`, which a checkpoint's dict shares with all
@@ -35,8 +37,14 @@ class _State:
             raise ValueError(f"{self.name} has shape {self.shape}, not {data.shape}")
         if self.on_load and (check := self.on_load()):
             data = np.array(check(int(data.item())))
+        self.on_host = None
         copy_into((self,), (copy_for(self, data),))
         return self
+
+    def assign_value(self, value: Tensor) -> Any:
+        """`Cell.load_state_dict` loads through this."""
+        self.on_host = None
+        return super().assign_value(value)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return state, (self.name, self.asnumpy())
@@ -61,10 +69,16 @@ def is_state(tensor: Tensor) -> bool:
     return isinstance(tensor, _State)
 
 
-def copy_for(parameter: Parameter, value: Tensor | np.ndarray) -> Tensor:
+@cache
+def _numpy_dtype(dtype: Any) -> Any:
+    """`ms.dtype_to_nptype` logs a warning at each call."""
+    return Tensor(np.zeros(1), dtype).asnumpy().dtype
+
+
+def copy_for(parameter: Tensor, value: Tensor | np.ndarray) -> Tensor:
     """A copy of `value` with the Parameter's dtype and shape."""
     values = value.asnumpy() if isinstance(value, Tensor) else value
-    return Tensor(values.astype(ms.dtype_to_nptype(parameter.dtype)).reshape(parameter.shape))
+    return Tensor(values.astype(_numpy_dtype(parameter.dtype)).reshape(parameter.shape))
 
 
 def hold(cell: nn.Cell, **values: Any) -> None:
@@ -75,8 +89,29 @@ def hold(cell: nn.Cell, **values: Any) -> None:
 
 def write(parameter: Parameter, value: Any) -> None:
     """In place, so that compiled code sees it. `set_data` would move the Parameter."""
-    values = np.full(parameter.shape, value, parameter.asnumpy().dtype)
-    copy_into((parameter,), (Tensor(values),))
+    write_all((parameter,), (value,))
+
+
+def write_all(parameters: Sequence[Parameter], values: Sequence[Any]) -> None:
+    """The same for several, in one op."""
+    arrays = [np.full(p.shape, v, _numpy_dtype(p.dtype)) for p, v in zip(parameters, values)]
+    states = [(p, array) for p, array in zip(parameters, arrays) if is_state(p)]
+    for parameter, _ in states:
+        parameter.on_host = None  # In case the copy is interrupted.
+    copy_into(parameters, [Tensor(array) for array in arrays])
+    for parameter, array in states:
+        parameter.on_host = array
+
+
+def recall(parameter: Parameter) -> np.ndarray:
+    """The values of a state that only `write` and loading change. Do not write to them.
+
+    Reading an accelerator's memory waits for all its work, so there the host remembers them.
+    """
+    values: np.ndarray | None = None if is_on_cpu() else parameter.on_host
+    if values is None:
+        values = parameter.on_host = parameter.asnumpy().copy()
+    return values
 
 
 def as_typed(value: Any) -> float:

@@ -89,7 +89,7 @@ def _ratio(squares: Tensor, limit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # Choosing before the root keeps the gradient finite at 0, and a NaN visible.
     is_within, one = squares <= ops.stop_gradient(limit * limit), scalar_as(1.0, limit.dtype)
     norm = ops.sqrt(ops.select(is_within, one, squares))
-    return ops.select(is_within, one, limit) / norm, norm, cast(~is_within, limit.dtype)
+    return ops.select(is_within, one, limit) / norm, norm, ~is_within
 
 
 _for_each = ops.HyperMap()
@@ -130,7 +130,7 @@ def _bprop(*args: Any) -> Any:
     clip_norm, _, gradients = args[-3:]
     dy = gradients[: len(x)]
     factor, norm, clips = _ratio(total_dot(x, x, ms.float32), scalar_as(clip_norm, ms.float32))
-    along_x = total_dot(x, dy, ms.float32) * clips / norm
+    along_x = total_dot(x, dy, ms.float32) * cast(clips, ms.float32) / norm
     dx = _for_each(partial(_input_gradient, factor, along_x / norm), x, dy)
     return (no_gradient(count), *dx, _limit_gradient(clip_norm, along_x))
 
@@ -140,7 +140,7 @@ def _bprop_by_norm(*args: Any) -> Any:
     given_norm, clip_norm, _, gradients = args[-4:]
     dy = gradients[: len(x)]
     factor, norm, clips = _ratio(given_norm * given_norm, scalar_as(clip_norm, ms.float32))
-    along_x = total_dot(x, dy, ms.float32) * clips / norm
+    along_x = total_dot(x, dy, ms.float32) * cast(clips, ms.float32) / norm
     dx = _for_each(partial(_scaled, factor), dy)
     return (no_gradient(count), *dx, -along_x * factor, _limit_gradient(clip_norm, along_x))
 

@@ -21,7 +21,7 @@ from mindspore_fused._runtime import (
     staged,
 )
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._precision import cast, is_empty, lists_dtype, scalar_as
+from mindspore_fused.ops._precision import cast, is_empty, lists_dtype, scalar_as, total
 
 
 @leaf_for_rewriting
@@ -43,11 +43,11 @@ _for_each = ops.HyperMap()
 def _dot(dtype: Any, a: Tensor, b: Tensor) -> Tensor:
     if is_empty(a):
         return scalar_as(0.0, dtype)
-    return (cast(a, dtype) * cast(b, dtype)).sum()
+    return total(cast(a, dtype) * cast(b, dtype))
 
 
 def total_dot(a: Sequence[Tensor], b: Sequence[Tensor], dtype: Any) -> Tensor:
-    return ops.stack(_for_each(partial(_dot, dtype), a, b)).sum()
+    return total(ops.stack(_for_each(partial(_dot, dtype), a, b)))
 
 
 def _widened(dtype: Any, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from mindspore_fused.ops._precision import (
     is_empty,
     nan_outside,
     scalar_as,
+    total,
 )
 
 _for_each = ops.HyperMap()
@@ -58,7 +59,7 @@ def fallback_scale(adapt: Tensor, params: Any, grads: Any, *settings: Any) -> An
 
 
 def _norm(x: Tensor) -> Tensor:
-    return ops.sqrt((x * x).sum())
+    return ops.sqrt(total(x * x))
 
 
 def _scaled(

@@ -9,7 +9,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from mindspore_fused._runtime import Choice, is_eager, staged, without_amp
+from mindspore_fused._runtime import Choice, has_leaky_sum, is_eager, staged, without_amp
 
 
 @staged
@@ -61,6 +61,13 @@ def scalar_as(value: float | Tensor, dtype: Any) -> Tensor:
 @staged
 def _constant(value: float, dtype: Any) -> Tensor:
     return Tensor(value, dtype)
+
+
+_reduce_sum = ops.ReduceSum()
+
+
+def total(x: Tensor) -> Tensor:
+    return _reduce_sum(x) if has_leaky_sum() else x.sum()
 
 
 def assign(target: ms.Parameter, value: Tensor) -> None:

@@ -188,7 +188,9 @@ class CosineScheduler(_Scheduler):
 
     def step(self) -> None:
         for group, value in zip(self.optimizer.param_groups, self[self.iter + 1]):
-            group[self.key] = _updated(group[self.key], value)
+            # To read a setting would wait for the device.
+            is_setting = isinstance(group, ParamGroup) and group.is_setting(self.key)
+            group[self.key] = value if is_setting else _updated(group[self.key], value)
         self.iter += 1
 
     def get(self) -> list[float]:

@@ -31,6 +31,7 @@ class StepWatcher:
         self._trusted = [c for o, c in counters.items() if c is not None and _is_stock(o)]
         self._witnesses = [w for trained in optimizers.values() for w in _sample(trained)]
         self.can_count = len(self._trusted) == len(optimizers) > 0
+        self._never_skips = self.can_count and type(network) is nn.TrainOneStepCell
         self._before: tuple[list[int], int | None] | None = None
 
     def steps_taken(self) -> int:
@@ -46,6 +47,8 @@ class StepWatcher:
         return self.steps_taken() in ended_at
 
     def begin_step(self) -> None:
+        if self._never_skips:  # Which spares each step two waits for the device.
+            return
         counts = _counts(self._trusted)
         # A count of 0 proves nothing yet: the train cell may hold an optimizer and never call it.
         self._before = counts, None if self.can_count and all(counts) else self._checksum()
