@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mindspore_fused._catalog import SAMPLES
 from mindspore_fused._catalog._sample import FLOATS
 from mindspore_fused._probes import is_accepted
-from mindspore_fused._runtime import is_on_cpu, machine, use_backend, why_no_kernels
+from mindspore_fused._runtime import has_bfloat16, is_on_cpu, machine, use_backend, why_no_kernels
 from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.choice import policy
 from mindspore_fused.benchmark import timing, workloads
@@ -22,8 +22,22 @@ class Row(NamedTuple):
     fault: str | None
 
 
-def _is_beyond_mindspore(workload: Workload) -> bool:
-    return workload.forward.is_update and workload.dtype == "bfloat16" and is_on_cpu()
+def _why_beyond_mindspore(workload: Workload, route: str, mode: str) -> str | None:
+    """Why MindSpore cannot run this check on this device, if it cannot."""
+    if workload.dtype != "bfloat16":
+        return None
+    is_update = workload.forward.is_update
+    if is_on_cpu() and is_update and route == "fallback" and mode == "compiled":
+        return "On CPU MindSpore cannot assign bfloat16"
+    if has_bfloat16():
+        return None
+    # A graph moves what the GPU lacks to the CPU, which has all of it but Assign.
+    if route != "kernel" and (mode == "eager" or is_update):
+        return "On a GPU MindSpore cannot cast or assign bfloat16, as the fallback must"
+    results = [output for output in workload.forward.outputs.values() if output.like]
+    if mode == "eager" and workload.backward and len(results) > 1:
+        return "On a GPU MindSpore cannot make bfloat16 zeros, the gradient of an unused result"
+    return None
 
 
 def _calls_of_op(backend: Backend | None, workload: Workload) -> Iterator[Row]:
@@ -37,8 +51,8 @@ def _calls_of_op(backend: Backend | None, workload: Workload) -> Iterator[Row]:
     route = chosen if chosen in ("fallback", "vendor") else "kernel"
     contest = timing.Contest(workload, calls=1)
     for mode in reversed(timing.MODES):
-        if route == "fallback" and mode == "compiled" and _is_beyond_mindspore(workload):
-            print(f"{workload.name}, {mode}: skipped. On CPU MindSpore cannot assign bfloat16")
+        if reason := _why_beyond_mindspore(workload, route, mode):
+            print(f"{workload.name}, {mode}: skipped. {reason}")
             continue
         before = launches()
         outcome = contest.checked_side(f"{kind} {mode}")
