@@ -1,0 +1,227 @@
+"""Eager steps whose settings keep changing neither grow memory nor wait for the device."""
+
+import ctypes
+import math
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import nn
+
+import mindspore_fused as msf
+from mindspore_fused._catalog.ema import EMA_UPDATE
+from mindspore_fused._runtime import Kernel
+from tests import reference
+from tests.emulators.gpu_plugin import device as gpu
+from tests.numeric import assert_close, exact, normal, parameter, tensor
+
+STEPS, WARM_UP = 2000, 5
+# MindSpore frees its records of eager calls some 3 MB at a time. A kept graph takes 50 kB or more.
+MOST_GROWTH_KB = 6000
+DRIFT = 1e-4  # Of float32, over so many steps.
+RNG = np.random.default_rng(0)
+
+
+def resident_kb():
+    """The emulated device's memory is part of it."""
+    ctypes.CDLL(None).malloc_trim(0)  # Else a leak could hide in what earlier tests have freed.
+    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measured(step, count):
+    """The growth of memory and the traffic in the last `count` calls of `step(i)`."""
+    for i in range(WARM_UP):
+        step(i)
+    with gpu.traffic() as traffic:
+        before = resident_kb()
+        for i in range(WARM_UP, WARM_UP + count):
+            step(i)
+    return resident_kb() - before, traffic
+
+
+def assert_steady(step, *kernels, count=STEPS):
+    """Our kernels alone did the work, so their values can be checked afterwards."""
+    with gpu.running(*kernels):
+        growth, traffic = measured(step, count)
+    assert growth < MOST_GROWTH_KB
+    assert (traffic.downloads, traffic.waits, traffic.stock_kernels) == (0, 0, 0)
+
+
+def assert_never_waits(step, *kernels):
+    with gpu.running(*kernels):
+        traffic = measured(step, 5)[1]
+    assert (traffic.downloads, traffic.waits) == (0, 0)
+
+
+def changing(i):
+    """In (0, 1), and different for each step."""
+    return 0.5 + 0.4 * math.sin(i)
+
+
+def weights():
+    return parameter(RNG.normal(size=40))
+
+
+def test_mindspore_keeps_a_graph_for_each_number():
+    """Why settings become Tensors. It also shows that the measures can fail."""
+    op, shadow, param = gpu.backend.bind(Kernel(EMA_UPDATE, length=1)), weights(), weights()
+    growth, traffic = measured(lambda i: op(shadow, param, changing(i)), STEPS // 4)
+    assert growth > MOST_GROWTH_KB
+    assert traffic.waits >= STEPS // 4
+
+
+def test_ema_update():
+    shadow, params = weights(), [weights(), weights()]
+    want, sources = exact(shadow), exact(params)
+    assert_steady(lambda i: msf.ops.ema_update([shadow], [params[i % 2]], changing(i)), "EmaUpdate")
+    for i in range(WARM_UP + STEPS):
+        want = reference.ema(want, sources[i % 2], changing(i))
+    assert_close(shadow, want)
+
+
+def test_lars_update():
+    w, v, grad = weights(), weights(), normal(RNG, 40)
+    want, g = exact([w, v]), exact(grad)
+
+    def settings(i):
+        return {"lr": changing(i), "momentum": changing(2 * i), "weight_decay": changing(3 * i)}
+
+    assert_steady(lambda i: msf.ops.lars_update([w], [grad], [v], **settings(i)), "LarsUpdate")
+    for i in range(WARM_UP + STEPS):
+        want = reference.lars(want[0], g, want[1], **settings(i))
+    assert_close(w, want[0], arithmetic=DRIFT)
+
+
+def test_clipping():
+    x, last = normal(RNG, 40), SimpleNamespace()
+
+    def step(i):
+        last.limit, last.result = changing(i), msf.ops.clip_by_global_norm(x, changing(i))
+
+    assert_steady(step, "ClipByGlobalNorm")
+    assert_close(last.result, exact(x) * last.limit / np.linalg.norm(exact(x)))
+
+
+def test_settings_of_differentiable_ops():
+    x, q, dx = normal(RNG, (1, 8)), normal(RNG, (1, 1, 2, 8)), normal(RNG, (1, 8))
+    grad = ms.ops.GradOperation(sens_param=True)
+
+    def step(i):
+        msf.ops.attention(q, q, q, scale=changing(i))
+        grad(lambda x: msf.ops.layer_norm(x, (8,), eps=changing(i)))(x, dx)
+
+    assert_never_waits(step, "AttentionBHSD", "LayerNormGrad")
+
+
+def test_ema_with_a_schedule():
+    model = nn.Dense(8, 5, has_bias=False)
+    ema = msf.nn.EMA(model, 0.5, update_after_step=None, update_every=2, warmup=None)
+    schedule = msf.train.PlainCosineScheduler(ema, "beta", 0, STEPS, False, None, 0.99, 0.9999)
+    want = exact(model.weight)
+    model.weight.set_data(normal(RNG, (5, 8)))
+
+    def step(_):
+        schedule.step()
+        ema.update()
+
+    assert_steady(step, "EmaUpdate")
+    for i in range(1, WARM_UP + STEPS, 2):
+        want = reference.ema(want, exact(model.weight), schedule[i][0])
+    assert_close(ema.averaged_state()["weight"], want, arithmetic=DRIFT)
+    assert ema.step.asnumpy() == WARM_UP + STEPS
+
+
+def test_lars_with_schedules():
+    w, grad = weights(), normal(RNG, 40)
+    want, g = (exact(w), 0), exact(grad)
+    lars = msf.nn.LARS(nn.Momentum([w], 1.0, 0.9, weight_decay=0.1))
+    schedules = {
+        key: msf.train.CosineScheduler(lars, 0, STEPS, key, final_value=0.01)
+        for key in ("lr", "weight_decay")
+    }
+
+    def step(_):
+        for schedule in schedules.values():
+            schedule.step()
+        lars((grad,))
+
+    with gpu.running("LarsUpdate"):
+        growth, traffic = measured(step, STEPS)
+    assert growth < MOST_GROWTH_KB
+    assert (traffic.downloads, traffic.waits) == (0, 0)
+    for i in range(WARM_UP + STEPS):
+        settings = {key: schedule[i][0] for key, schedule in schedules.items()}
+        want = reference.lars(want[0], g, want[1], **settings)
+    assert_close(w, want[0], arithmetic=DRIFT)
+
+
+class Rising(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.values = tensor(np.linspace(0, 1, 20))
+
+    def construct(self, step):
+        return ms.ops.gather(self.values, step, 0)
+
+
+OPTIMIZERS = {
+    "listed rates": lambda a, b: nn.Momentum([a, b], [0.1] * 20, 0.9),
+    "groups": lambda a, b: nn.Momentum([{"params": [a], "lr": 1.0}, {"params": [b]}], 0.1, 0.9),
+    "scheduled decay": lambda a, b: nn.Momentum([a, b], 0.1, 0.9, weight_decay=Rising()),
+    "dampened SGD": lambda a, b: nn.SGD([a, b], 0.1, 0.9, dampening=0.5),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_lars_over_any_fused_optimizer(name):
+    lars, grads = msf.nn.LARS(OPTIMIZERS[name](weights(), weights())), (normal(RNG, 40),) * 2
+    assert_never_waits(lambda _: lars(grads), "LarsUpdate")
+
+
+def test_tensor_and_listed_settings():
+    a, b, grad = weights(), weights(), normal(RNG, 40)
+
+    def step(i):
+        msf.ops.ema_update([a], [b], tensor(changing(i)))
+        msf.ops.lars_update([a], [grad], [b], [changing(i)], loss_scale=tensor(changing(i)))
+        msf.ops.clip_by_global_norm([grad], tensor(changing(i)))
+
+    assert_never_waits(step, "EmaUpdate", "LarsUpdate", "ClipByGlobalNorm")
+
+
+def test_ema_callback():
+    model = nn.Dense(8, 5)
+    network = nn.TrainOneStepCell(model, nn.Momentum(model.trainable_params(), 0.1, 0.9))
+    callback = msf.train.EMACallback(msf.nn.EMA(model, update_every=1))
+    run = SimpleNamespace(train_network=network, cur_step_num=0)
+    context = SimpleNamespace(original_args=lambda: run)
+    callback.on_train_begin(context)
+
+    def step(_):
+        run.cur_step_num += 1
+        callback.on_train_step_begin(context)
+        callback.on_train_step_end(context)
+
+    assert_never_waits(step, "EmaUpdate")
+
+
+def test_fallbacks_keep_no_memory():
+    """They do wait, as every eager `+` does there. A kept graph would hold device memory."""
+    a, b, grad = weights(), weights(), normal(RNG, 40)
+
+    def step(i):
+        msf.ops.ema_update([a], [b], changing(i))
+        msf.ops.lars_update([a], [grad], [b], changing(i), momentum=changing(i))
+        msf.ops.clip_by_global_norm([grad], changing(i))
+
+    def device_bytes_after(steps):
+        with msf.use_backend("fallback"), gpu.traffic() as traffic:
+            for i in steps:
+                step(i)
+        assert traffic.stock_kernels > 0
+        return ms.runtime.memory_allocated()
+
+    assert device_bytes_after(range(5)) >= device_bytes_after(range(5, 25))
