@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import product
 from typing import NamedTuple
 
 from mindspore_fused._catalog import SAMPLES
 from mindspore_fused._catalog._sample import FLOATS
 from mindspore_fused._probes import is_accepted
-from mindspore_fused._runtime import has_bfloat16, is_on_cpu, machine, use_backend, why_no_kernels
+from mindspore_fused._runtime import has_bfloat16, is_on_cpu, machine, why_no_kernels
 from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.choice import policy
 from mindspore_fused.benchmark import timing, workloads
-from mindspore_fused.benchmark.mindspore_sides import explanation
 from mindspore_fused.benchmark.workloads import Workload
 
 
@@ -20,6 +21,7 @@ class Row(NamedTuple):
     name: str
     route: str  # "kernel", "vendor" or "fallback".
     fault: str | None
+    tries_a_graph: bool = False  # Whether it is a compiled call that our kernels should take.
 
 
 def _why_beyond_mindspore(workload: Workload, route: str, mode: str) -> str | None:
@@ -45,23 +47,21 @@ def _calls_of_op(backend: Backend | None, workload: Workload) -> Iterator[Row]:
         names = [kernel.name for kernel in workload.kernels]
         return {n: backend.launches(n) if backend and backend.has(n) else 0 for n in names}
 
-    kind = "fallback" if policy() == "fallback" else "fused"
-    with use_backend(timing.KINDS[kind]):
-        chosen = explanation(workload).backend
-    route = chosen if chosen in ("fallback", "vendor") else "kernel"
     contest = timing.Contest(workload, calls=1)
-    for mode in reversed(timing.MODES):
+    kinds = ["fallback"] if policy() == "fallback" else filter(contest.has, ["fused", "vendor"])
+    for kind, mode in product(kinds, reversed(timing.MODES)):
+        name, route = f"{workload.name}, {mode}", contest.route(contest.policy(kind))
         if reason := _why_beyond_mindspore(workload, route, mode):
-            print(f"{workload.name}, {mode}: skipped. {reason}")
+            print(f"{name}: skipped. {reason}")
             continue
         before = launches()
         outcome = contest.checked_side(f"{kind} {mode}")
         fault = outcome if isinstance(outcome, str) else None
         idle = [name for name, count in launches().items() if count == before[name]]
+        tries_a_graph = route == "kernel" and mode == "compiled"
         if route == "kernel" and idle:
-            yield Row(f"{workload.name}, {mode}", "fallback", fault or f"{idle[0]} did not run")
-        else:
-            yield Row(f"{workload.name}, {mode}", route, fault)
+            route, fault = "fallback", fault or f"{idle[0]} did not run"
+        yield Row(name, route, fault, tries_a_graph)
 
 
 def _variants_of_kernels(backend: Backend) -> Iterator[Row]:
@@ -74,8 +74,7 @@ def _variants_of_kernels(backend: Backend) -> Iterator[Row]:
                 yield Row(f"{name}: {len(taken)} variants in {dtype}", "kernel", next(faults, None))
 
 
-def _rows() -> Iterator[Row]:
-    backend = machine.backend_in_use()
+def _rows(backend: Backend | None) -> Iterator[Row]:
     for workload in workloads.CHECKS:
         yield from _calls_of_op(backend, workload)
     if backend:
@@ -87,9 +86,13 @@ def run() -> bool:
     if cause := why_no_kernels():
         print(f"Checking the fallback, and no kernel's variants, since {cause}")
     rows, width = [], max(len(f"{workload.name}, compiled") for workload in workloads.CHECKS)
-    for row in _rows():
-        rows.append(row)
-        print(f"{row.name:{width}}  {row.route:9}{row.fault or 'ok'}", flush=True)
+    backend = machine.backend_in_use()
+    with backend.trying_graphs() if backend else nullcontext():
+        for row in _rows(backend):
+            rows.append(row)
+            print(f"{row.name:{width}}  {row.route:9}{row.fault or 'ok'}", flush=True)
+    if backend:
+        backend.record_graphs({row.fault for row in rows if row.tries_a_graph} == {None})
     passed = sum(row.fault is None for row in rows)
     on_kernels = sum(row.route == "kernel" for row in rows)
     print(f"{passed} of {len(rows)} match float64.", end=" ")

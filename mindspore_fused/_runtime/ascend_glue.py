@@ -33,7 +33,8 @@ def load(sources: Path, build: Path, device: str) -> Any:
     build.mkdir(parents=True, exist_ok=True)
     with (build / "msf.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The workers of a job all arrive at once.
-        return builder(sources, build, device).load()
+        # What `load` returns is a proxy, which in GRAPH_MODE hides the module's functions.
+        return builder(sources, build, device).load().so_module
 
 
 @cache

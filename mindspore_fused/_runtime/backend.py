@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,13 @@ class Backend(ABC):
     def bind_compiled(self, kernel: Kernel, tensors: Sequence[Any]) -> Op:
         """The same for a graph's call on these tensors."""
         return self.bind(kernel)
+
+    def trying_graphs(self) -> AbstractContextManager[None]:
+        """For a backend that keeps out of graphs until they have passed a check: lets it run."""
+        return nullcontext()
+
+    def record_graphs(self, have_passed: bool) -> None:  # noqa: B027 (most keep no record)
+        """Keeps the result of that check for later processes."""
 
     def launches(self, kernel_name: str) -> int:
         """How often a kernel has run in this process, apart from probes."""
