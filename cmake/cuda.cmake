@@ -25,19 +25,15 @@ name an older one in CUDAHOSTCXX.")
 endif()
 
 enable_language(CUDA)
-if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
-  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
-elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-  set(CMAKE_CUDA_ARCHITECTURES 70-real 80)
-else()
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
 
 msf_kernel_library(msf_cuda ${MSF_CUDA_SOURCES})
 set_target_properties(msf_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 # MindSpore has a CUDA runtime of its own in the process.
 target_link_options(msf_cuda PRIVATE LINKER:--exclude-libs,ALL)
+# From 12.8 on, nvcc warns of sm_70 in every file.
+target_compile_options(msf_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Wno-deprecated-gpu-targets>)
 if(MSF_WERROR)
   target_compile_options(msf_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:\
 SHELL:-Werror all-warnings -Xptxas --warn-on-spills,--warn-on-local-memory-usage>")
