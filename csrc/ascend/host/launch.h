@@ -19,6 +19,7 @@ using Stub = uint32_t (*)(uint32_t blocks, void* stream, Args* args);
 template <class Args>
 void launch(Stub<Args> stub, int64_t blocks, void* context, Args args) {
   require(context, "the call", "has no context");
+  cube_cores();  // Throws on another kind of chip, where a stub does nothing and reports success.
   if (const uint32_t status = stub(blocks, static_cast<Context*>(context)->stream, &args)) {
     throw std::runtime_error("CANN refused a launch, with error " + std::to_string(status));
   }
