@@ -14,19 +14,20 @@ from tests.processes import ROOT, run
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
 
 
+def copy_working_tree(destination):
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard").stdout.split():
+        if (ROOT / name).exists():
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, destination / name)
+
+
 class Sandbox:
     def __init__(self, home):
         self.home, self.bin, self.source = home, home / "venv" / "bin", home / "source"
         self.run = partial(run, cwd=home, MINDSPORE_FUSED_CUDA="0")
         self.run(sys.executable, "-m", "venv", "venv")
         self.run(self.bin / "pip", "install", "build")
-        # The working tree, not the last commit.
-        for name in run(
-            "git", "ls-files", "--cached", "--others", "--exclude-standard"
-        ).stdout.split():
-            if (ROOT / name).exists():
-                (self.source / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(ROOT / name, self.source / name)
+        copy_working_tree(self.source)
         git = ["git", "-C", self.source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
         for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
             self.run(*git, *command)
@@ -88,9 +89,28 @@ def test_without_a_compiler(sandbox):
         ({"CXXFLAGS": "-Dparallel_for=+"}, "error: "),
         ({"MINDSPORE_FUSED_CUDA": "yes"}, "MINDSPORE_FUSED_CUDA must be 0 or 1"),
         ({"MINDSPORE_FUSED_ASCEND": "1", "ASCEND_HOME_PATH": ""}, "needs the CANN toolkit"),
+        ({"MINDSPORE_FUSED_ASCEND": "1", "CXX": "no-such-compiler"}, "need a C++ compiler"),
     ],
 )
 def test_failed_build_fails_the_install(sandbox, environment, message):
     done = sandbox.install(f"git+{sandbox.source.as_uri()}", check=False, **environment)
     assert done.returncode != 0
     assert message in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "chosen", "architectures"),
+    [
+        ("11.8.89", "", "70-real;80"),
+        ("12.9.86", "", "70-real;75-real;80-real;90"),
+        ("13.0.88", "", "75-real;80-real;90"),
+        ("12.0.76", "86", "86"),
+    ],
+)
+def test_cuda_architectures(tmp_path, nvcc, chosen, architectures):
+    script = tmp_path / "script.cmake"
+    script.write_text(f"""
+        set(CMAKE_CUDA_COMPILER_VERSION {nvcc})
+        include("{ROOT}/cmake/cuda_architectures.cmake")
+        message("${{CMAKE_CUDA_ARCHITECTURES}}")""")
+    assert run("cmake", "-P", script, CUDAARCHS=chosen).stderr.strip() == architectures
