@@ -37,9 +37,14 @@ struct MsfAttention {
 namespace msf::ascend {
 
 // A cube core takes a tile of the scores, and each of its two vector cores half of the queries.
-constexpr int32_t kQueryTile = 64, kKeyTile = 128, kGradKeyTile = 64;
+// With fewer than 128 queries the cube would wait for its right operand to load. Forward pays for
+// a partial output at each tile of keys, so those are long. Backward's have to share L0C.
+constexpr int32_t kQueryTile = 128, kKeyTile = 512, kGradKeyTile = 64, kLargestHead = 128;
+constexpr int32_t kOwnQueries = kQueryTile / 2;
 
-// They pass matrices to each other through global memory: up to four kinds, for two steps.
-constexpr int64_t kSlotBytes = kQueryTile * kKeyTile * 4, kExchangeBytes = 8 * kSlotBytes;
+// They pass matrices to each other through global memory. A step has a wide and a narrow one of
+// floats, and the same of 16-bit values. Two steps are under way at a time.
+constexpr int64_t kWideSlot = kQueryTile * kKeyTile, kNarrowSlot = kQueryTile * kLargestHead;
+constexpr int64_t kStepBytes = (kWideSlot + kNarrowSlot) * (4 + 2), kExchangeBytes = 2 * kStepBytes;
 
 }  // namespace msf::ascend

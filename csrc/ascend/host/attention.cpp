@@ -57,7 +57,7 @@ void msf::backend::run(const AttentionGrad& p, void* context) {
   args.dout = matrices(p.dout), args.dq = matrices(p.dq), args.dk = matrices(p.dk),
   args.dv = matrices(p.dv);
   args.deltas = of(p.scratch.workspace(heads * p.queries));
-  launch_over(aclrtlaunch_msf_attention_deltas, context, args, heads, p.queries, kQueryTile / 2,
+  launch_over(aclrtlaunch_msf_attention_deltas, context, args, heads, p.queries, kOwnQueries,
               vector_cores());
   launch_over(aclrtlaunch_msf_attention_query_grad, context, args, heads, p.queries, kQueryTile,
               cube_cores());

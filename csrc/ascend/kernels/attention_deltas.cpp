@@ -1,5 +1,6 @@
 // Each query's delta = dout . out, which both backward kernels need.
-#include "ascend/kernels/attention_scores.h"
+#include "ascend/kernels/attention_rows.h"
+#include "ascend/kernels/attention_tile.h"
 
 namespace msf::ascend {
 
@@ -7,15 +8,19 @@ __aicore__ inline void attention_deltas(TPipe& pipe, const MsfAttention& args) {
   const Heads heads(args);
   VectorCore core(pipe);
   const RowOps rows(core);
-  const Floats out = core.allocate(kOwnQueries * heads.size), dout = core.allocate(out.count);
-  const Floats deltas = core.allocate(kOwnQueries);
+  const Floats out = core.allocate(), dout = core.allocate(), deltas = core.allocate(kOwnQueries);
+  const int32_t at_once = rows_in_tile(heads.size);
   const Share tiles = share_of(args.tiles, GetBlockIdx());
   for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-    const Place at = heads.query_tile(tile, kOwnQueries);
-    core.load(out, heads.query_rows(args.out, at, kOwnQueries));
-    rows.sums(deltas, out.times(core.load(dout, heads.query_rows(args.dout, at, kOwnQueries))));
-    core.store(args.deltas, heads.per_query(at, 0, 1),
-               deltas.first(heads.queries_at(at, kOwnQueries)));
+    const Place whole = heads.query_tile(tile, kOwnQueries);
+    for (int32_t row = 0; row < heads.queries_at(whole); row += at_once) {
+      const Place at = whole.rows(row, at_once);
+      const Matrix terms = shaped(out, at.height, heads.size);
+      core.load(terms, heads.query_rows(args.out, at));
+      terms.times(core.load(dout, heads.query_rows(args.dout, at)));
+      rows.sums(deltas, terms);
+      core.store(args.deltas, heads.per_query(at, 0, 1), deltas.first(heads.queries_at(at)));
+    }
   }
 }
 

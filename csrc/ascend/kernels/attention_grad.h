@@ -4,102 +4,134 @@
 // kernels do that without atomic sums, and so give the same bits on every run.
 #pragma once
 
+#include "ascend/kernels/attention_operands.h"
 #include "ascend/kernels/attention_scores.h"
-#include "ascend/kernels/cube_core.h"
 
 namespace msf::ascend {
-
-static_assert(kGradKeyTile == kQueryTile, "a result in the cube core has kQueryTile rows");
 
 // The tiles of the scores that one tile of a gradient sums over.
 template <bool kOfKeys>
 class Sweep {
  public:
-  __aicore__ inline Sweep(const Heads& heads, int64_t tile) {
+  __aicore__ inline Sweep(const Heads& heads, int64_t tile) : heads_(heads) {
     if constexpr (kOfKeys) {
       const MsfAttention& args = heads.args;
       const int64_t tiles = tiles_in(args.keys, kGradKeyTile), head = tile / tiles;
       const int64_t key = tile % tiles * kGradKeyTile;
       const int64_t first_seeing = clamped(key - heads.diagonal, 0, args.queries);
-      start = {head / args.kv_heads, head % args.kv_heads * heads.group, first_seeing, key};
+      start_ = {head / args.kv_heads, head % args.kv_heads * heads.group, first_seeing, key, 0, 0};
       per_head_ =
           first_seeing < args.queries ? tiles_in(args.queries - first_seeing, kQueryTile) : 1;
       steps = per_head_ * heads.group;
     } else {
-      start = heads.query_tile(tile, kQueryTile);
-      steps = heads.key_steps(start, kGradKeyTile);
+      start_ = heads.query_tile(tile, kQueryTile);
+      steps = tiles_in(heads.keys_seen(start_), kGradKeyTile);
     }
+    start_.width = kGradKeyTile;
   }
 
   __aicore__ inline Place at(int64_t step) const {
-    if constexpr (!kOfKeys) return {start.batch, start.head, start.query, step * kGradKeyTile};
-    const int64_t query = start.query + step % per_head_ * kQueryTile;
-    return {start.batch, start.head + step / per_head_, query, start.key};
+    Place at = start_;
+    if constexpr (kOfKeys) {
+      at.head += step / per_head_;
+      at.query += step % per_head_ * kQueryTile;
+      at.height = heads_.height_from(at.query, kQueryTile);
+    } else {
+      at.key = step * kGradKeyTile;
+    }
+    return at;
   }
 
-  Place start;
   int64_t steps;
 
  private:
+  const Heads& heads_;
+  Place start_;
   int64_t per_head_ = 1;
 };
 
+// The operands of the gradient's own tile stay in L1 for a sweep, and the others for a step.
 template <class T, bool kOfKeys>
-class GradCube {
+class GradCube : ProductSide<T> {
+  using ProductSide<T>::args_, ProductSide<T>::heads_, ProductSide<T>::exchange_,
+      ProductSide<T>::core_;
+
  public:
   __aicore__ inline GradCube(TPipe& pipe, const MsfAttention& args, int64_t cube)
-      : args_(args), heads_(args), exchange_(args, cube), core_(pipe) {}
+      : ProductSide<T>(pipe, args, cube),
+        products_(pipe, 2, kQueryTile * kGradKeyTile),
+        sums_(pipe, kOfKeys ? 2 : 1, (kOfKeys ? kGradKeyTile : kQueryTile) * kLargestHead) {}
 
   __aicore__ inline void process(int64_t tile) {
     const Sweep<kOfKeys> sweep(heads_, tile);
-    const LocalTensor<float> sum = core_.begin(), dv = kOfKeys ? core_.begin() : sum;
-    make_products(sweep.start, 0);
+    const Place start = sweep.at(0);
+    const LocalTensor<float> sum = sums_.begin(), dv = kOfKeys ? sums_.begin() : sum;
+    Pair own = kOfKeys ? fetch_keys(start) : fetch_queries(start);
+    Pair next = make_products(own, start, 0);
     for (int64_t step = 0; step < sweep.steps; ++step) {
-      if (step + 1 < sweep.steps) make_products(sweep.at(step + 1), step + 1);
-      const Place at = sweep.at(step);
+      Pair passing = next;
+      if (step + 1 < sweep.steps) next = make_products(own, sweep.at(step + 1), step + 1);
       Exchange::wait(Exchange::kWeightsReady);
-      core_.multiply(sum, factor(0, step),
-                     kOfKeys ? queries(args_.q, at) : keys(args_.k, at, false), step == 0);
-      if (kOfKeys) core_.multiply(dv, factor(1, step), queries(args_.dout, at), step == 0);
+      accumulate(sum, Exchange::kWide, sweep.at(step), step, passing.of_scores);
+      if (kOfKeys) accumulate(dv, Exchange::kNarrow, sweep.at(step), step, passing.of_dp);
+      release(passing);
     }
+    release(own);
     if (kOfKeys) {
-      core_.finish(heads_.key_rows(args_.dk, sweep.start, kGradKeyTile), sum);
-      core_.finish(heads_.key_rows(args_.dv, sweep.start, kGradKeyTile), dv);
+      sums_.finish(heads_.key_rows(args_.dk, start), sum, start.width);
+      sums_.finish(heads_.key_rows(args_.dv, start), dv, start.width);
     } else {
-      core_.finish(heads_.query_rows(args_.dq, sweep.start, kQueryTile), sum);
+      sums_.finish(heads_.query_rows(args_.dq, start), sum, start.height);
     }
   }
 
  private:
-  __aicore__ inline Operand queries(const MsfMatrices& m, const Place& at) const {
-    return {heads_.query_rows(m, at, kQueryTile), kQueryTile, false};
+  struct Pair {
+    Operand<T> of_scores, of_dp;
+  };
+
+  __aicore__ inline Pair fetch_queries(const Place& at) {
+    return {this->queries(args_.q, at), this->queries(args_.dout, at)};
   }
-  __aicore__ inline Operand keys(const MsfMatrices& m, const Place& at, bool is_transposed) const {
-    return {heads_.key_rows(m, at, kGradKeyTile), kGradKeyTile, is_transposed};
+  __aicore__ inline Pair fetch_keys(const Place& at) {
+    return {this->keys(args_.k, at), this->keys(args_.v, at)};
   }
-  __aicore__ inline Operand factor(int32_t kind, int64_t step) const {
-    return {exchange_.factors(kind, step, kGradKeyTile), kQueryTile, kOfKeys};
+  __aicore__ inline void release(Pair& pair) {
+    core_.release(pair.of_scores);
+    core_.release(pair.of_dp);
   }
 
-  __aicore__ inline void make_products(const Place& at, int64_t step) {
-    core_.product(exchange_.products(0, step, kGradKeyTile), queries(args_.q, at),
-                  keys(args_.k, at, true));
-    core_.product(exchange_.products(1, step, kGradKeyTile), queries(args_.dout, at),
-                  keys(args_.v, at, true));
+  // Returns the operands that it fetched.
+  __aicore__ inline Pair make_products(const Pair& own, const Place& at, int64_t step) {
+    const Pair passing = kOfKeys ? fetch_queries(at) : fetch_keys(at);
+    const Pair &left = kOfKeys ? passing : own, &right = kOfKeys ? own : passing;
+    core_.product(exchange_.products(Exchange::kWide, step, at), products_, left.of_scores,
+                  right.of_scores.transposed());
+    core_.product(exchange_.products(Exchange::kNarrow, step, at), products_, left.of_dp,
+                  right.of_dp.transposed());
     Exchange::from_cube(Exchange::kScoresReady);
+    return passing;
   }
 
-  const MsfAttention& args_;
-  const Heads heads_;
-  const Exchange exchange_;
-  CubeCore<T> core_;
+  __aicore__ inline void accumulate(const LocalTensor<float>& sum, Exchange::Slot slot,
+                                    const Place& at, int64_t step, const Operand<T>& right) {
+    Operand<T> left = core_.fetch(exchange_.factors(slot, step, at), at.height);
+    core_.multiply(sum, kOfKeys ? left.transposed() : left, right, step == 0);
+    core_.release(left);
+  }
+
+  Results<T> products_, sums_;
 };
 
+// The wide slots take the scores and dS, and the narrow ones dP and P.
 template <bool kOfKeys>
 class GradVector : ScoreSide {
+  static_assert(kOwnQueries * kGradKeyTile <= kTile, "a step is one tile of a vector core");
+
  public:
   __aicore__ inline GradVector(TPipe& pipe, const MsfAttention& args, int64_t cube)
-      : ScoreSide(pipe, args, cube, kGradKeyTile),
+      : ScoreSide(pipe, args, cube),
+        weights_(core_.allocate()),
         largest_(per_query()),
         norm_(per_query()),
         delta_(per_query()) {}
@@ -107,18 +139,20 @@ class GradVector : ScoreSide {
   __aicore__ inline void process(int64_t tile) {
     const Sweep<kOfKeys> sweep(heads_, tile);
     for (int64_t step = 0; step < sweep.steps; ++step) {
-      const Place at = own(sweep.at(step));
+      const Place whole = sweep.at(step), at = whole.own_half();
       if (kOfKeys || step == 0) load_statistics(at);
-      load_scores(at, step);
-      rows_.subtract(scores_, largest_);
-      rows_.multiply(scores_.exp(scores_), norm_);
-      if (kOfKeys) core_.store(Exchange::own_half(exchange_.factors(1, step, width_)), scores_);
+      const Matrix p = shaped(weights_, at), ds = shaped(scratch_, at);
+      Exchange::wait(Exchange::kScoresReady);
+      load_scores(p, at, own_half(exchange_.products(Exchange::kWide, step, whole)));
+      rows_.subtract(p, largest_);
+      p.exp(p);
+      rows_.multiply(p, norm_);
+      if (kOfKeys) core_.store(own_half(exchange_.factors(Exchange::kNarrow, step, whole)), p);
 
-      const Floats dp = scratch_.first(scores_.count);
-      rows_.subtract(core_.load(dp, Exchange::own_half(exchange_.products(1, step, width_))),
-                     delta_);
-      core_.store(Exchange::own_half(exchange_.factors(0, step, width_)),
-                  dp.times(scores_).times(scale_));
+      core_.load(ds, own_half(exchange_.products(Exchange::kNarrow, step, whole)));
+      rows_.subtract(ds, delta_);
+      ds.times(p).times(scale_);
+      core_.store(own_half(exchange_.factors(Exchange::kWide, step, whole)), ds);
       Exchange::from_vector(Exchange::kWeightsReady);
     }
   }
@@ -126,15 +160,15 @@ class GradVector : ScoreSide {
  private:
   // Zeros past the last query give those rows no weight.
   __aicore__ inline void load_statistics(const Place& at) {
-    const int32_t queries = heads_.queries_at(at, kOwnQueries);
-    if (queries < kOwnQueries) largest_.fill(0), norm_.fill(0), delta_.fill(0);
+    const int32_t queries = heads_.queries_at(at);
+    if (queries < at.height) largest_.fill(0), norm_.fill(0), delta_.fill(0);
     if (queries == 0) return;
     core_.load(largest_.first(queries), args_.stats, heads_.per_query(at, 0, 2));
     core_.load(norm_.first(queries), args_.stats, heads_.per_query(at, 1, 2));
     core_.load(delta_.first(queries), args_.deltas, heads_.per_query(at, 0, 1));
   }
 
-  const Floats largest_, norm_, delta_;
+  const Floats weights_, largest_, norm_, delta_;
 };
 
 template <class T>

@@ -7,12 +7,33 @@
 
 namespace msf::ascend {
 
-constexpr int32_t kOwnQueries = kQueryTile / 2;  // Of a vector core.
+__aicore__ inline int32_t at_most(int64_t count, int32_t most) { return clamped(count, 0, most); }
 
-// A tile of one head's scores.
+// A tile of one head's scores. It may reach past the last query and the last key.
 struct Place {
   int64_t batch, head, query, key;
+  int32_t height, width;
+
+  __aicore__ inline Place rows(int32_t first, int32_t most) const {
+    return {batch, head, query + first, key, at_most(height - first, most), width};
+  }
+  __aicore__ inline Place columns(int32_t first, int32_t most) const {
+    return {batch, head, query, key + first, height, at_most(width - first, most)};
+  }
+  __aicore__ inline Place own_half() const {
+    return rows(GetSubBlockIdx() * height / 2, height / 2);
+  }
 };
+
+__aicore__ inline Rows rows_of(const Rows& x, int32_t first, int32_t most) {
+  return {offset(x.first, first * x.stride), x.stride, at_most(x.count - first, most), x.width};
+}
+__aicore__ inline Rows columns_of(const Rows& x, int32_t first, int32_t most) {
+  return {offset(x.first, first), x.stride, x.count, at_most(x.width - first, most)};
+}
+__aicore__ inline Rows own_half(const Rows& x) {
+  return rows_of(x, GetSubBlockIdx() * x.count / 2, x.count / 2);
+}
 
 class Heads {
  public:
@@ -35,29 +56,37 @@ class Heads {
                             : 0.0883883476f;
   }
 
+  // The last tile of a head is cut short, to whole fractals of the cube.
+  __aicore__ inline int32_t height_from(int64_t query, int32_t most) const {
+    return clamped(tiles_in(args.queries - query, 16) * 16, 16, most);
+  }
+
+  // A tile of queries, against the first key.
   __aicore__ inline Place query_tile(int64_t index, int32_t height) const {
     const int64_t tiles = tiles_in(args.queries, height), head = index / tiles;
-    return {head / args.heads, head % args.heads, index % tiles * height, 0};
+    const int64_t query = index % tiles * height;
+    return {head / args.heads, head % args.heads, query, 0, height_from(query, height), 0};
   }
 
-  // At least one, so that a tile with no key takes the same path to its zeros.
-  __aicore__ inline int64_t key_steps(const Place& at, int32_t width) const {
-    const int64_t seen = lesser(lesser(at.query + kQueryTile, args.queries) + diagonal, args.keys);
-    return seen > 0 ? tiles_in(seen, width) : 1;
+  // How many keys these queries see, in whole repeats of a vector core. At least one repeat, so
+  // that queries with no key take the same path to their zeros.
+  __aicore__ inline int64_t keys_seen(const Place& at) const {
+    const int64_t seen = lesser(lesser(at.query + at.height, args.queries) + diagonal, args.keys);
+    return seen > 0 ? tiles_in(seen, 64) * 64 : 64;
   }
 
-  __aicore__ inline int32_t queries_at(const Place& at, int32_t most) const {
-    return clamped(args.queries - at.query, 0, most);
+  __aicore__ inline int32_t queries_at(const Place& at) const {
+    return at_most(args.queries - at.query, at.height);
   }
-  __aicore__ inline int32_t keys_at(const Place& at, int32_t most) const {
-    return clamped(args.keys - at.key, 0, most);
+  __aicore__ inline int32_t keys_at(const Place& at) const {
+    return at_most(args.keys - at.key, at.width);
   }
 
-  __aicore__ inline Rows query_rows(const MsfMatrices& m, const Place& at, int32_t most) const {
-    return {first(m, at.batch, at.head, at.query), m.row, queries_at(at, most), size};
+  __aicore__ inline Rows query_rows(const MsfMatrices& m, const Place& at) const {
+    return {first(m, at.batch, at.head, at.query), m.row, queries_at(at), size};
   }
-  __aicore__ inline Rows key_rows(const MsfMatrices& m, const Place& at, int32_t most) const {
-    return {first(m, at.batch, at.head / group, at.key), m.row, keys_at(at, most), size};
+  __aicore__ inline Rows key_rows(const MsfMatrices& m, const Place& at) const {
+    return {first(m, at.batch, at.head / group, at.key), m.row, keys_at(at), size};
   }
   __aicore__ static inline MsfSpan first(const MsfMatrices& m, int64_t b, int64_t h, int64_t i) {
     return offset(m.span, b * m.batch + h * m.head + i * m.row);
@@ -73,21 +102,22 @@ class Heads {
 class Exchange {
  public:
   enum Flag : uint16_t { kScoresReady, kWeightsReady, kOutputReady };
+  enum Slot : int64_t { kWide = 0, kNarrow = kWideSlot };  // Where each starts, in elements.
 
   __aicore__ inline Exchange(const MsfAttention& args, int64_t cube)
-      : base_(args.exchange + cube * kExchangeBytes), narrow_(args.q.span.dtype) {}
+      : base_(args.exchange + cube * kExchangeBytes), dtype_(args.q.span.dtype) {}
 
-  // Two kinds of float matrix, from the cube core, and two of 16-bit ones, to it.
-  __aicore__ inline Rows products(int32_t kind, int64_t step, int32_t width) const {
-    return slot(kind, step, width, static_cast<int64_t>(DType::F32));
+  // Floats come from the cube core, and 16-bit values go to it.
+  __aicore__ inline Rows products(Slot slot, int64_t step, int32_t height, int32_t width) const {
+    const MsfSpan floats{start(step), static_cast<int64_t>(DType::F32)};
+    return {offset(floats, slot), width, height, width};
   }
-  __aicore__ inline Rows factors(int32_t kind, int64_t step, int32_t width) const {
-    return slot(2 + kind, step, width, narrow_);
+  __aicore__ inline Rows products(Slot slot, int64_t step, const Place& at) const {
+    return products(slot, step, at.height, at.width);
   }
-
-  __aicore__ static inline Rows own_half(const Rows& rows) {
-    const int64_t skipped = GetSubBlockIdx() * kOwnQueries * rows.stride;
-    return {offset(rows.first, skipped), rows.stride, kOwnQueries, rows.width};
+  __aicore__ inline Rows factors(Slot slot, int64_t step, const Place& at) const {
+    const MsfSpan halves{start(step) + (kWideSlot + kNarrowSlot) * sizeof(float), dtype_};
+    return {offset(halves, slot), at.width, at.height, at.width};
   }
 
   // A signal leaves once the pipe has finished its writes. The cube core waits for both others.
@@ -96,12 +126,10 @@ class Exchange {
   __aicore__ static inline void wait(Flag flag) { CrossCoreWaitFlag(flag); }
 
  private:
-  __aicore__ inline Rows slot(int32_t kind, int64_t step, int32_t width, int64_t dtype) const {
-    return {{base_ + (2 * kind + step % 2) * kSlotBytes, dtype}, width, kQueryTile, width};
-  }
+  __aicore__ inline uint64_t start(int64_t step) const { return base_ + step % 2 * kStepBytes; }
 
   const uint64_t base_;
-  const int64_t narrow_;
+  const int64_t dtype_;
 };
 
 // Tiles are dealt in turn, not in runs, because under a causal mask their cost grows along a head.
