@@ -14,7 +14,7 @@ from mindspore_fused._probes import calls
 from tests.backends import BEST_CPU
 
 _SCALARS = {int: np.int64, float: np.float32}
-_EXCHANGE = np.zeros(2**23, np.uint8)
+_EXCHANGE = np.zeros(2**25, np.uint8)  # At least Context::kExchangeSize.
 _CONTEXT = (ctypes.c_void_p * 2)(None, _EXCHANGE.ctypes.data)  # Ascend's. Others ignore it here.
 
 
