@@ -11,18 +11,36 @@ namespace {
 struct Moments {
   float mean, correction, inverse_std;
 
+  // From the sums of d = x - rough_mean, and of its square.
+  MSF_DEVICE Moments(float rough_mean, float sum, float squares, float cols, float eps)
+      : mean(rough_mean),
+        correction(sum / cols),
+        inverse_std(rsqrtf(fmaxf(squares / cols - correction * correction, 0) + eps)) {}
+
   MSF_DEVICE float normalized(float x) const { return (x - mean - correction) * inverse_std; }
 };
 
+// The shared memory of a row's two block sums: that of x, then kCount about the rough mean.
+template <int kCount>
+struct WarpSums {
+  Floats<1> plain[kWarp];
+  Floats<kCount> centered[kWarp];
+};
+
 template <class Row>
-MSF_DEVICE Moments moments(const Row& row, int64_t cols, float eps) {
+MSF_DEVICE float rough_mean(const Row& row, int64_t cols, Floats<1> (&of_warp)[kWarp]) {
   Floats<1> total{};
   Row::for_each(cols, [&](int slot, auto col) {
     const auto x = row.get(slot, col);
     unrolled<Row::kWidth>([&](int i) { total[0] += x[i]; });
   });
-  const float mean = block_sum(total)[0] / cols;
+  return block_sum(total, of_warp)[0] / cols;
+}
 
+template <class Row>
+MSF_DEVICE Moments moments(const Row& row, int64_t cols, float eps) {
+  auto& of_warp = shared<WarpSums<2>>();
+  const float mean = rough_mean(row, cols, of_warp.plain);
   Floats<2> sums{};
   Row::for_each(cols, [&](int slot, auto col) {
     const auto x = row.get(slot, col);
@@ -31,9 +49,8 @@ MSF_DEVICE Moments moments(const Row& row, int64_t cols, float eps) {
       sums[1] += (x[i] - mean) * (x[i] - mean);
     });
   });
-  sums = block_sum(sums);
-  const float correction = sums[0] / cols, variance = sums[1] / cols - correction * correction;
-  return {mean, correction, rsqrtf(fmaxf(variance, 0) + eps)};
+  sums = block_sum(sums, of_warp.centered);
+  return Moments(mean, sums[0], sums[1], cols, eps);
 }
 
 template <class Row>
@@ -63,57 +80,105 @@ __global__ void __launch_bounds__(kRowThreads) layer_norm_kernel(const LayerNorm
   });
 }
 
+// The weight, for a block that takes many rows. Beside a held row it is widened once into shared
+// memory, after the WarpSums. A thread reads only what it wrote there, so this takes no barrier.
+template <class Row>
+class Weight {
+  static constexpr int N = Row::kWidth;
+
+ public:
+  static size_t shared_bytes(int64_t cols) { return Row::kIsHeld ? cols * sizeof(float) : 0; }
+
+  MSF_DEVICE Weight(Span weight, int64_t cols, void* room)
+      : weight_(weight), widened_(static_cast<float*>(room)) {
+    if constexpr (Row::kIsHeld) {
+      Row::for_each(cols,
+                    [&](int, int col) { pack_at<N>(widened_ + col) = load_or<N>(weight, col, 1); });
+    }
+  }
+
+  MSF_DEVICE Floats<N> get(int64_t col) const {
+    return Row::kIsHeld ? pack_at<N>(widened_ + col) : load_or<N>(weight_, col, 1);
+  }
+
+ private:
+  Span weight_;
+  float* widened_;
+};
+
+// dx = (g - mean(g) - z * mean(g * z)) * inverse_std, for g = dy * weight and z the normalised x.
+// As z = (d - correction) * inverse_std, the sums of g and g * d can share the variance's barrier.
+//
 // Block b takes rows b, b + gridDim.x and so on, and leaves one row of each partial sum.
 template <class Row>
-__global__ void __launch_bounds__(kRowThreads)
-    layer_norm_grad_kernel(const LayerNormGrad p, float* weight_partials, float* bias_partials) {
+__global__ void __launch_bounds__(kRowThreads, 1)
+    layer_norm_grad_kernel(const LayerNormGrad p, float* partials) {
   using T = typename Row::Element;
   constexpr int N = Row::kWidth;
-  float* own_dweight = weight_partials + blockIdx.x * p.cols;
-  float* own_dbias = bias_partials + blockIdx.x * p.cols;
+  // The registers have no room for two rows of float32, one of which is as many bytes in flight.
+  constexpr bool kPrefetches = Row::kIsHeld && sizeof(T) == 2;
+  auto& of_warp = shared<WarpSums<4>>();
+  const float eps = *p.eps;
+
+  Row next_input, next_output_grad;
+  const auto fetch = [&](int64_t start) {
+    next_input.read(p.x.as<T>() + start, p.cols);
+    next_output_grad.read(p.dy.as<T>() + start, p.cols);
+  };
+  const int64_t first = blockIdx.x * p.cols, stride = gridDim.x * p.cols, end = p.rows * p.cols;
+  if (kPrefetches) fetch(first);
+
+  const Weight<Row> weights(p.weight, p.cols, &of_warp + 1);
+  float* own_dweight = partials + first;
+  float* own_dbias = own_dweight + stride;
   typename Row::Sums dweight, dbias;
   dweight.clear(own_dweight, p.cols);
   dbias.clear(own_dbias, p.cols);
 
-  for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
-    const int64_t start = row * p.cols;
-    Row input, output_grad;
-    input.read(p.x.as<T>() + start, p.cols);
-    output_grad.read(p.dy.as<T>() + start, p.cols);
-    const Moments m = moments(input, p.cols, *p.eps);
+  for (int64_t start = first; start < end; start += stride) {
+    if (!kPrefetches) fetch(start);
+    const Row input = next_input, output_grad = next_output_grad;
+    Row sum_grad;
+    if (p.dsum) sum_grad.read(p.dsum.as<T>() + start, p.cols);
+    if (kPrefetches && start + stride < end) fetch(start + stride);
 
-    Floats<2> sums{};  // Of g = dy * weight, and of g times the normalised input.
+    const float mean = rough_mean(input, p.cols, of_warp.plain);
+    Floats<4> sums{};
     Row::for_each(p.cols, [&](int slot, auto col) {
       const Floats<N> x = input.get(slot, col), dy = output_grad.get(slot, col);
-      const Floats<N> weight = load_or<N>(p.weight, col, 1);
+      const Floats<N> weight = weights.get(col);
+      unrolled<N>([&](int i) {
+        const float d = x[i] - mean, g = dy[i] * weight[i];
+        sums[0] += d;
+        sums[1] += d * d;
+        sums[2] += g;
+        sums[3] += g * d;
+      });
+    });
+    sums = block_sum(sums, of_warp.centered);
+    const Moments m(mean, sums[0], sums[1], p.cols, eps);
+    const float shift = sums[2] / p.cols;
+    const float slope = (sums[3] / p.cols - m.correction * shift) * m.inverse_std;
+
+    Row::for_each(p.cols, [&](int slot, auto col) {
+      const Floats<N> x = input.get(slot, col), dy = output_grad.get(slot, col);
+      const Floats<N> weight = weights.get(col);
+      Floats<N> dx = p.dsum ? sum_grad.get(slot, col) : Floats<N>{};
       Floats<N> dw = dweight.get(slot, col), db = dbias.get(slot, col);
       unrolled<N>([&](int i) {
-        const float along = dy[i] * m.normalized(x[i]);
-        sums[0] += dy[i] * weight[i];
-        sums[1] += along * weight[i];
-        dw[i] += along;
+        // Rounded apart, as it was in the sum: in a row of one value the two must cancel.
+        const float g = __fmul_rn(dy[i], weight[i]), z = m.normalized(x[i]);
+        dx[i] += (g - shift - z * slope) * m.inverse_std;
+        dw[i] += dy[i] * z;
         db[i] += dy[i];
       });
+      pack_at<N>(p.dx.as<T>() + start + col) = narrow<T>(dx);
       dweight.set(own_dweight, slot, col, dw);
       dbias.set(own_dbias, slot, col, db);
     });
-    sums = block_sum(sums);
-    const float shift = sums[0] / p.cols, slope = sums[1] / p.cols;
-
-    Row::for_each(p.cols, [&](int slot, auto col) {
-      const Floats<N> x = input.get(slot, col), dy = output_grad.get(slot, col);
-      const Floats<N> weight = load_or<N>(p.weight, col, 1);
-      Floats<N> dx = p.dsum ? widen(pack_at<N>(p.dsum.as<T>() + start + col)) : Floats<N>{};
-      unrolled<N>([&](int i) {
-        // Rounded apart, as it was in the sum: in a row of one value the two must cancel.
-        const float g = __fmul_rn(dy[i], weight[i]);
-        dx[i] += (g - shift - m.normalized(x[i]) * slope) * m.inverse_std;
-      });
-      pack_at<N>(p.dx.as<T>() + start + col) = narrow<T>(dx);
-    });
   }
-  dweight.flush(own_dweight, p.cols);
-  dbias.flush(own_dbias, p.cols);
+  if (p.dweight) dweight.flush(own_dweight, p.cols);
+  if (p.dbias) dbias.flush(own_dbias, p.cols);
 }
 
 }  // namespace
@@ -124,7 +189,7 @@ void msf::backend::run(const LayerNorm& p, void* stream) {
   if (p.cols == 0) return;
   const bool is_aligned = are_aligned(p.x, p.residual, p.weight, p.bias, p.y, p.sum);
   with_row(p.x.dtype, p.cols, is_aligned, [&](auto row, int threads) {
-    const Grid grid{p.rows, threads, kBlockSumBytes};
+    const Grid grid{p.rows, threads, sizeof(WarpSums<2>)};
     launch(layer_norm_kernel<typename decltype(row)::type>, grid, stream, p);
   });
 }
@@ -133,16 +198,14 @@ void msf::backend::run(const LayerNormGrad& p, void* stream) {
   using namespace cuda;
   if (p.cols == 0) return;
   const int64_t parts = column_sum_parts(p.rows, p.cols);
-  float* weight_partials = p.scratch.workspace(2 * parts * p.cols);
-  float* bias_partials = weight_partials + parts * p.cols;
+  float* partials = p.scratch.workspace(2 * parts * p.cols);
   const bool is_aligned = are_aligned(p.x, p.dy, p.dsum, p.weight, p.dx, p.scratch.span);
   with_row(p.x.dtype, p.cols, is_aligned, [&](auto row, int threads) {
-    const Grid grid{parts, threads, kBlockSumBytes};
-    launch(layer_norm_grad_kernel<typename decltype(row)::type>, grid, stream, p, weight_partials,
-           bias_partials);
+    using Row = typename decltype(row)::type;
+    const Grid grid{parts, threads, sizeof(WarpSums<4>) + Weight<Row>::shared_bytes(p.cols)};
+    launch(layer_norm_grad_kernel<Row>, grid, stream, p, partials);
   });
-  add_up_parts(weight_partials, parts, p.cols, p.dweight, stream);
-  add_up_parts(bias_partials, parts, p.cols, p.dbias, stream);
+  add_up_parts(partials, parts, p.cols, p.dweight, p.dbias, stream);
 }
 
 MSF_ENTRY_POINT(LayerNorm)

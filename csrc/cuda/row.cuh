@@ -1,12 +1,22 @@
 // A block's view of one row of a matrix. Each thread owns some packs of it, numbered by `slot`.
 #pragma once
 
+#include <cstring>
+
 #include "cuda/pack.cuh"
 
 namespace msf::cuda {
 
 constexpr int kRowThreads = 512;  // At most.
 constexpr int kValuesPerThread = 16;
+
+template <class To, class From>
+MSF_DEVICE To same_bits(const From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 // An aligned row of up to 8,192 values, read once into registers.
 template <class T, int N>
@@ -15,6 +25,7 @@ class HeldRow {
   using Element = T;
   using Sums = HeldRow<float, N>;
   static constexpr int kWidth = N;
+  static constexpr bool kIsHeld = true;
 
   template <class Body>
   static MSF_DEVICE void for_each(int64_t cols, Body body) {
@@ -26,20 +37,28 @@ class HeldRow {
 
   // Nothing is converted here, so that all the loads are in flight together.
   MSF_DEVICE void read(T* row, int64_t cols) {
-    for_each(cols, [&](int slot, int col) { packs_[slot] = pack_at<N>(row + col); });
+    for_each(cols, [&](int slot, int col) { packs_[slot] = words_at(row + col); });
   }
-  MSF_DEVICE Floats<N> get(int slot, int64_t) const { return widen(packs_[slot]); }
+  MSF_DEVICE Floats<N> get(int slot, int64_t) const {
+    return widen(same_bits<Pack<T, N>>(packs_[slot]));
+  }
 
   // Values are set for a `row` in memory, where they are certain to be after flush().
   MSF_DEVICE void clear(T*, int64_t) { *this = {}; }
-  MSF_DEVICE void set(T*, int slot, int64_t, const Floats<N> x) { packs_[slot] = narrow<T>(x); }
+  MSF_DEVICE void set(T*, int slot, int64_t, const Floats<N> x) {
+    packs_[slot] = same_bits<Words>(narrow<T>(x));
+  }
   MSF_DEVICE void flush(T* row, int64_t cols) {
-    for_each(cols, [&](int slot, int col) { pack_at<N>(row + col) = packs_[slot]; });
+    for_each(cols, [&](int slot, int col) { words_at(row + col) = packs_[slot]; });
   }
 
  private:
+  // nvcc takes a pack of 16-bit values apart as soon as it is loaded, and so waits for the load.
+  using Words = Pack<uint32_t, sizeof(Pack<T, N>) / 4>;
+  static MSF_DEVICE Words& words_at(T* address) { return *reinterpret_cast<Words*>(address); }
+
   static constexpr int kSlots = kValuesPerThread / N;
-  Pack<T, N> packs_[kSlots] = {};
+  Words packs_[kSlots] = {};
 };
 
 // A row of any width, which stays in memory and is read again at each pass.
@@ -49,6 +68,7 @@ class StreamedRow {
   using Element = T;
   using Sums = StreamedRow<float, N>;
   static constexpr int kWidth = N;
+  static constexpr bool kIsHeld = false;
 
   template <class Body>
   static MSF_DEVICE void for_each(int64_t cols, Body body) {
