@@ -1,97 +1,73 @@
 """Builds, checks and times the CUDA kernels, with PyTorch and without MindSpore.
 
-Run it as `python bench/cuda`. It needs a GPU, nvcc and CMake.
+Run it as `python bench/cuda`. It needs a GPU, nvcc, CMake and Ninja. It names each case that fails,
+goes on with the next, and then exits with 1.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+import sanitizer
+from supervisor import supervise
+from without_mindspore import ROOT
 
-# The package's NumPy-only modules, without the __init__.py that imports MindSpore.
-package = sys.modules["mindspore_fused"] = types.ModuleType("mindspore_fused")
-package.__path__ = [str(ROOT / "mindspore_fused")]
+from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog._sample import FLOATS
 
-import speed  # noqa: E402
-import torch  # noqa: E402
-from torch_device import TorchDevice  # noqa: E402
-
-from mindspore_fused._catalog import SAMPLES  # noqa: E402
-from mindspore_fused._catalog._sample import FLOATS, Sample  # noqa: E402
-from mindspore_fused._probes import Mismatch, is_accepted, probe  # noqa: E402
+STEPS = ("edges", "large", "speed", "sanitize")
 
 
 def build() -> Path:
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU")
     architecture = "{}{}".format(*torch.cuda.get_device_capability())
     tree, environment = ROOT / "build" / "bench-cuda", {"CUDAARCHS": architecture, **os.environ}
-    options = ["-DMSF_CUDA=ON", "-DMSF_PYTHON=OFF", "-DCMAKE_CUDA_FLAGS=-lineinfo"]
+    options = ["-G", "Ninja", "-DMSF_CUDA=ON", "-DMSF_PYTHON=OFF", "-DCMAKE_CUDA_FLAGS=-lineinfo"]
     subprocess.run(["cmake", "-S", ROOT, "-B", tree, *options], check=True, env=environment)
-    subprocess.run(["cmake", "--build", tree, "--target", "msf_cuda", "-j8"], check=True)
+    subprocess.run(["cmake", "--build", tree, "--target", "msf_cuda"], check=True)
     return tree / "libmsf_cuda.so"
 
 
-def check(device: TorchDevice, samples: list[Sample]) -> bool:
-    cases = [(s, d) for d in FLOATS for s in samples if is_accepted(device.entry_points, s, d)]
-    failures, total = 0, len(cases)
-    for sample, dtype in cases:
-        try:
-            probe(device, sample, dtype)
-        except Mismatch as mismatch:
-            failures += 1
-            print(f"{sample}: {mismatch}")
-    print(f"{total - failures} of {total} checks match float64", flush=True)
-    return failures == 0
-
-
-def sanitize(library: Path) -> bool:
-    if not shutil.which("compute-sanitizer"):
-        print("compute-sanitizer is not on PATH, so memory errors and races were NOT looked for")
-        return True
-    # Without its cache PyTorch gives each tensor an allocation, whose ends the tool can see.
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    checks = [sys.executable, Path(__file__).parent, "--library", library, "--steps", "edges"]
-    commands = [
-        ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *checks]
-        for tool in ("memcheck", "racecheck", "synccheck")
-    ]
-    processes = [subprocess.Popen(command, env=environment) for command in commands]
-    return not any([process.wait() for process in processes])  # noqa: C419 (waits for all)
-
-
-def main() -> int:
-    steps = ("edges", "large", "speed", "sanitize")
+def parsed_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python bench/cuda", description=__doc__)
-    parser.add_argument("--steps", nargs="+", choices=steps, default=steps)
-    parser.add_argument("--library", type=Path, help="use this library, and build none")
-    parser.add_argument("--emulated", action="store_true", help="the library runs on the CPU")
+    add = parser.add_argument
+    add("--steps", nargs="+", choices=STEPS, default=STEPS)
+    add("--ops", nargs="+", choices=list(SAMPLES), default=list(SAMPLES))
+    add("--dtypes", nargs="+", choices=FLOATS, default=FLOATS)
+    add("--tools", nargs="+", choices=sanitizer.TOOLS, default=sanitizer.TOOLS)
+    add("--case-seconds", type=float, default=90, help="a case that takes longer has failed")
+    add("--sanitizer-seconds", type=float, default=240, help="for all of a tool's cases")
+    add("--library", type=Path, help="use this library, and build none")
+    add("--emulated", action="store_true", help="the library runs on the CPU")
     args = parser.parse_args()
     if args.emulated and not args.library:
         parser.error("--emulated needs --library")
-    if not (args.emulated or torch.cuda.is_available()):
-        parser.error("PyTorch sees no GPU")
+    return args
 
-    library = args.library or build()
-    device = TorchDevice(library, "cpu" if args.emulated else "cuda")
-    actions = {
-        "edges": lambda: check(
-            device, [s for op in SAMPLES.values() for s in (*op.variants, *op.edges)]
-        ),
-        # Many blocks at once, which no emulator has.
-        "large": lambda: check(device, [s for op in SAMPLES.values() for s in op.large]),
-        "speed": lambda: speed.report(device),
-        "sanitize": lambda: sanitize(library),
-    }
-    failed = [step for step in args.steps if not actions[step]()]
-    if failed:
-        print(f"Failed: {', '.join(failed)}")
-    return len(failed)
+
+def main() -> int:
+    args = parsed_arguments()
+    worker = [sys.executable, str(Path(__file__).with_name("worker.py"))]
+    worker += ["--library", str(args.library or build()), "--ops", *args.ops]
+    worker += ["--dtypes", *args.dtypes, "--device", "cpu" if args.emulated else "cuda"]
+
+    outcomes = []
+    for step in args.steps:
+        if step == "sanitize":
+            edges = [*worker, "--step", "edges"]
+            outcomes += sanitizer.run(edges, args.tools, args.sanitizer_seconds)
+        else:
+            command = [*worker, "--step", step]
+            outcomes.append(supervise(step, command, case_seconds=args.case_seconds))
+    print("", *outcomes, sep="\n")
+    return int(any(outcome.failures for outcome in outcomes))
 
 
 if __name__ == "__main__":

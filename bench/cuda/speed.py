@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import statistics
 import timeit
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -15,11 +15,33 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_device import TorchDevice
 
+from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog._sample import Sample
+from mindspore_fused._catalog.attention import KERNELS
 from mindspore_fused._probes import is_accepted, output_specs
 from mindspore_fused.benchmark import workloads
 from mindspore_fused.benchmark.workloads import Workload
 
 Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class AttentionWith(Workload):
+    """A mask on each sequence's keys, or a bias for each head, which may get a gradient."""
+
+    extra: str = "mask"  # Or "bias", or "learned bias".
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} with {self.extra}"
+
+    @property
+    def sample(self) -> Sample:
+        (batch, heads, length, _), plain = self.shape, super().sample
+        if self.extra == "mask":
+            return plain.but(mask=True, mask_shape=(batch, 1, 1, length))
+        kernels = KERNELS["BHSD"] if self.extra == "learned bias" else plain.kernels
+        return plain.but(*kernels, bias=True, bias_shape=(1, heads, length, length))
 
 
 class Row(NamedTuple):
@@ -57,11 +79,19 @@ def _our_calls(device: TorchDevice, workload: Workload) -> tuple[list[Call], dic
     return launches, named
 
 
-def _their_calls(workload: Workload, tensors: list[Any]) -> tuple[Call | None, Call | None]:
+def _their_calls(workload: Workload, named: dict[str, Any]) -> tuple[Call | None, Call | None]:
     """Forward, and backward alone."""
     if workload.declared.pytorch is None:
         return None, None
-    function = partial(workload.declared.pytorch(torch, **workload.options), *tensors)
+    inputs, rival = workload.forward.inputs, workload.declared.pytorch(torch, **workload.options)
+    tensors = [named[n] if inputs[n].is_list else named[n][0] for n in workload.shapes()]
+    if isinstance(workload, AttentionWith):
+        # PyTorch's mask is true where a key is seen.
+        added = ~named["mask"][0] if workload.extra == "mask" else tensors.pop()
+        function = partial(rival, *tensors, attn_mask=added)
+        tensors += [added] * (workload.extra == "learned bias")
+    else:
+        function = partial(rival, *tensors)
     if len(workload.sample.kernels) == 1:
         return function, None
     for tensor in tensors:
@@ -74,9 +104,7 @@ def _their_calls(workload: Workload, tensors: list[Any]) -> tuple[Call | None, C
 
 def _rows_of(device: TorchDevice, workload: Workload) -> Iterator[Row]:
     (forward, *backward), named = _our_calls(device, workload)
-    is_list = {name: workload.forward.inputs[name].is_list for name in workload.shapes()}
-    tensors = [named[name] if is_list[name] else named[name][0] for name in is_list]
-    their_forward, their_backward = _their_calls(workload, tensors)
+    their_forward, their_backward = _their_calls(workload, named)
     amount, unit = workload.work()
     yield Row(workload.name, forward, their_forward, amount, unit)
     if backward:
@@ -85,18 +113,33 @@ def _rows_of(device: TorchDevice, workload: Workload) -> Iterator[Row]:
         yield Row(name, lambda: [launch() for launch in backward], their_backward, extra, unit)
 
 
-def rows(device: TorchDevice) -> Iterator[Row]:
-    for case in workloads.declared("on_gpu"):
+def _workloads() -> Iterator[Workload]:
+    """The catalog's, then the shapes of BERT and ViT, at which fixed costs show."""
+    for workload in workloads.declared("on_gpu"):
+        yield workload
+        if len(workload.shape) == 2 and not workload.forward.has_lists:
+            yield replace(workload, shape=(65536, 768))
+    for batch, length in ((128, 128), (64, 197), (32, 512)):
+        yield Workload("attention", (batch, 12, length, 64))
+    for extra in ("mask", "bias", "learned bias"):
+        for batch, length in ((32, 512), (4, 2048)):
+            yield AttentionWith("attention", (batch, 12, length, 64), extra=extra)
+
+
+def cases(device: TorchDevice, ops: Sequence[str], dtypes: Sequence[str]) -> list[Workload]:
+    kernels = {kernel for op in ops for sample in SAMPLES[op].variants for kernel in sample.kernels}
+    # The two 16-bit types run the same code, so one stands for both.
+    dtypes = [dtype for dtype in dtypes if dtype != "float16" or "bfloat16" not in dtypes]
+    found = {}
+    for case in _workloads():
         tiny = tuple(min(size, 8) for size in case.declared.cases.quick[0].shape)
-        for dtype in ("float32", "bfloat16"):
+        for dtype in dtypes:
             shape = case.shape if device.name == "cuda" else tiny
             workload = replace(case, shape=shape, dtype=dtype)
-            if is_accepted(device.entry_points, workload.sample, dtype):
-                # In 16 bits the rival of attention is the flash kernel, and never a slower one.
-                with (
-                    nullcontext() if dtype == "float32" else sdpa_kernel(SDPBackend.FLASH_ATTENTION)
-                ):
-                    yield from _rows_of(device, workload)
+            sample = workload.sample
+            if workload.forward in kernels and is_accepted(device.entry_points, sample, dtype):
+                found[workload.name] = workload
+    return list(found.values())
 
 
 def gpu_seconds(call: Call, calls: int = 10) -> float:
@@ -110,27 +153,38 @@ def gpu_seconds(call: Call, calls: int = 10) -> float:
     return start.elapsed_time(end) / 1000 / calls
 
 
-def report(device: TorchDevice) -> bool:
-    is_gpu = device.name == "cuda"
-    seconds = gpu_seconds if is_gpu else partial(timeit.timeit, number=1)
+class Table:
+    """Prints its heading at once, and the rows of a workload as they are measured."""
 
-    def medians(*calls: Call) -> list[float]:
-        rounds = [list(map(seconds, calls)) for _ in range(7)]
+    def __init__(self, device: TorchDevice) -> None:
+        is_gpu = device.name == "cuda"
+        self._device = device
+        self._seconds = gpu_seconds if is_gpu else partial(timeit.timeit, number=1)
+        source, target = torch.zeros(2, 2**28 if is_gpu else 64, device=device.name)
+        self._bandwidth = 8 * source.numel() / self._medians(partial(target.copy_, source))[0]
+        card = torch.cuda.get_device_name() if is_gpu else "Emulated: these times mean nothing"
+        copy = f"A device copy moves {self._bandwidth / 1e9:.0f} GB/s"
+        print(f"{card}. PyTorch {torch.__version__}. {copy}.")
+        print("| Workload | Ours, ms | PyTorch, ms | Speed over PyTorch | Throughput |")
+        print("|---" * 5 + "|")
+
+    def _medians(self, *calls: Call) -> list[float]:
+        rounds = [list(map(self._seconds, calls)) for _ in range(7)]
         return list(map(statistics.median, zip(*rounds)))
 
-    source, target = torch.zeros(2, 2**28 if is_gpu else 64, device=device.name)
-    bandwidth = 8 * source.numel() / medians(partial(target.copy_, source))[0]
-    card = torch.cuda.get_device_name() if is_gpu else "Emulated: these times mean nothing"
-    print(f"{card}. PyTorch {torch.__version__}. A device copy moves {bandwidth / 1e9:.0f} GB/s.")
-    print(
-        "| Workload | Ours, ms | PyTorch, ms | Speed over PyTorch | Throughput |\n"
-        + "|---" * 5
-        + "|"
-    )
-    for row in rows(device):
-        ours, theirs = medians(row.ours, row.theirs) if row.theirs else (*medians(row.ours), np.nan)
-        share = f"{row.amount * 1e9 / ours / bandwidth:.0%} of a copy"
+    def add(self, workload: Workload) -> None:
+        # Attention's rival is the flash kernel wherever that takes the call, never a slower one.
+        is_flash = workload.dtype != "float32" and not isinstance(workload, AttentionWith)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if is_flash else nullcontext():
+            for row in _rows_of(self._device, workload):
+                self._print(row)
+
+    def _print(self, row: Row) -> None:
+        if row.theirs:
+            ours, theirs = self._medians(row.ours, row.theirs)
+        else:
+            ours, theirs = self._medians(row.ours)[0], np.nan
+        share = f"{row.amount * 1e9 / ours / self._bandwidth:.0%} of a copy"
         rate = share if row.unit == "GB" else f"{row.amount / ours / 1e3:.0f} TFLOP/s"
         times = f"{1000 * ours:.3f} | {1000 * theirs:.3f} | {theirs / ours:.2f}x"
         print(f"| {row.name} | {times} | {rate} |", flush=True)
-    return True

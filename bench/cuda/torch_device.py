@@ -36,6 +36,11 @@ class TorchDevice:
     def get(self, tensor: torch.Tensor) -> np.ndarray:
         return tensor.cpu().double().numpy()
 
+    def wait(self) -> None:
+        """Raises if a kernel has faulted."""
+        if self.name == "cuda":
+            torch.cuda.synchronize()
+
     def run(
         self, kernel: Signature, inputs: Sequence[Any], outputs: Sequence[Spec]
     ) -> list[torch.Tensor]:
