@@ -1,78 +1,110 @@
 // Attention in the manner of FlashAttention-2: a block owns queries, and its softmax is kept up to
 // date as keys stream past, so the scores never leave the registers.
+#include <cfloat>
+
 #include "core/entry_point.h"
-#include "cuda/attention_tile.cuh"
+#include "cuda/attention_scores.cuh"
 
 namespace msf::cuda {
 namespace {
 
+// Twice the least: each tile of keys or values that a warp reads then feeds two products.
+constexpr int kQueriesPerWarp = 32;
+
+// One tile each of keys and values, so that two blocks fit a multiprocessor of sm_80.
 template <class Math>
 struct Tiles {
   TileOf<Math> q;
-  TileOf<Math, Math::kStep> k[Math::kStages], v[Math::kStages];
+  KeyTileOf<Math, Math::kStep> k, v;
+  // The same in every thread and seldom read, so they leave the registers to the sums.
+  Place at;
+  HeadTerms terms;
 };
 
-// For a thread's two rows. `sum` covers only its own columns until the end.
+// For a thread's kRows rows. `sum` covers only its own columns until the end.
+template <int kRows>
 struct OnlineSoftmax {
-  Floats<2> largest{{-INFINITY, -INFINITY}}, sum{};
+  Floats<kRows> largest, sum{};
 
-  // While a row has no key, -inf - -inf must not make a NaN.
-  MSF_DEVICE float reference(int half) const {
-    return largest[half] == -INFINITY ? 0 : largest[half];
+  // Finite, or a row with no key would make a NaN of -inf - -inf.
+  MSF_DEVICE OnlineSoftmax() {
+    unrolled<kRows>([&](int r) { largest[r] = -FLT_MAX; });
   }
 
-  // Turns scores into weights. Returns the factor that brings earlier weights to their scale.
-  template <int kCols>
-  MSF_DEVICE Floats<2> absorb(Fragment<kCols>& scores) {
-    Floats<2> rescale = largest;
-    scores.for_each([&](float s, int half, int) { largest[half] = fmaxf(largest[half], s); });
-    unrolled<2>([&](int half) {
-      largest[half] = fmaxf(largest[half], __shfl_xor_sync(kAllLanes, largest[half], 1));
-      largest[half] = fmaxf(largest[half], __shfl_xor_sync(kAllLanes, largest[half], 2));
-      rescale[half] = exp_below(rescale[half], reference(half));
-      sum[half] *= rescale[half];
+  // Turns scores into weights, and brings the sums of earlier weights to their scale.
+  template <class Scores, class Sums>
+  MSF_DEVICE void absorb(Scores& scores, Sums& out) {
+    const Floats<kRows> earlier = largest;
+    bool has_risen = false;
+    scores.for_each([&](float s, int r, int) { largest[r] = fmaxf(largest[r], s); });
+    unrolled<kRows>([&](int r) {
+      largest[r] = fmaxf(largest[r], __shfl_xor_sync(kAllLanes, largest[r], 1));
+      largest[r] = fmaxf(largest[r], __shfl_xor_sync(kAllLanes, largest[r], 2));
+      has_risen |= largest[r] > earlier[r];
     });
-    scores.for_each(
-        [&](float& s, int half, int) { sum[half] += s = exp_below(s, reference(half)); });
-    return rescale;
+    // The branch also keeps ptxas from mixing this into the next product, which would spill.
+    if (has_risen) {
+      Floats<kRows> rescale;
+      unrolled<kRows>([&](int r) { sum[r] *= rescale[r] = exp_below(earlier[r], largest[r]); });
+      out.for_each([&](float& x, int r, int) { x *= rescale[r]; });
+    }
+    scores.for_each([&](float& s, int r, int) { sum[r] += s = exp_below(s, largest[r]); });
   }
 };
 
-template <class Math>
-__global__ void __launch_bounds__(Math::kThreads, 2) attention_kernel(const Attention p) {
+template <class Math, class Softmax>
+MSF_DEVICE void store_results(const Heads& heads, const Place at, const Softmax& softmax,
+                              const FragmentOf<Math>& out) {
+  PerRow<Math> norm;
+  unrolled<PerRow<Math>::kWidth>([&](int r) {
+    const float sum = lane_sum<4>(softmax.sum[r]);
+    const int i = at.first + Math::warp_row() + out.row(r);
+    norm[r] = sum == 0 ? 0 : 1 / sum;
+    if (i >= heads.queries || lane() % 4 > 0) return;
+    heads.p.row_max(at.b, at.h)[i] = softmax.largest[r];
+    heads.p.row_norm(at.b, at.h)[i] = norm[r];
+  });
+  store_rows<Math>(heads.p.out.span, heads.query_rows(at.b, at.h, at.first), out, norm);
+}
+
+// Machine code does not record a launch's sizes, so the name does, for .ci/attention_code.py.
+template <class Math, int kThreads = Math::kThreads, int kSharedBytes = sizeof(Tiles<Math>)>
+__global__ void __launch_bounds__(kThreads, 2) attention_kernel(const Attention p) {
   constexpr int kStep = Math::kStep;
   const Heads heads{p};
   const Place at = own_place<Math>(p.heads, heads.queries, true);
-  const int kv_head = at.h / heads.group, query = at.first + warp_row();
+  const int kv_head = at.h / heads.group, query = at.first + Math::warp_row();
+  const int block_keys = heads.keys_seen(at.first + kOwnRows<Math>);
+  const int warp_keys = query < heads.queries ? heads.keys_seen(query + Math::kWarpRows) : 0;
   auto& tiles = shared<Tiles<Math>>();
-  Fragment<Math::kHeadSize> out;
-  OnlineSoftmax softmax;
+  typename Math::Reader keys(heads.key_rows(at.b, kv_head, 0));
+  FragmentOf<Math> out;
+  OnlineSoftmax<PerRow<Math>::kWidth> softmax;
 
-  Math::fetch(tiles.q, heads.query_rows(p.q, at.b, at.h, at.first));
-  const auto fetch = [&](int stage, int step) {
-    Math::fetch(tiles.k[stage], heads.key_rows(p.k, at.b, kv_head, step * kStep));
-    Math::fetch(tiles.v[stage], heads.key_rows(p.v, at.b, kv_head, step * kStep));
-  };
-  const auto compute = [&](int stage, int step) {
-    if (query >= heads.queries) return;
-    Fragment<kStep> scores = Math::times_transposed(tiles.q, tiles.k[stage]);
-    heads.to_scores<false>(scores, at.b, at.h, query, step * kStep);
-    const Floats<2> rescale = softmax.absorb(scores);
-    out.for_each([&](float& x, int half, int) { x *= rescale[half]; });
-    Math::add_product(out, scores, tiles.v[stage]);
-  };
-  pipeline<Math>(ceil_div(heads.keys_seen(at.first + kOwnRows<Math>), kStep), fetch, compute);
+  if (threadIdx.x == 0) tiles.at = at, tiles.terms = terms_of(heads, at.b, at.h);
+  typename Math::Reader(heads.query_rows(at.b, at.h, at.first)).fetch(tiles.q, p.q.span);
+  if (block_keys > 0) keys.fetch(tiles.k, p.k.span);
+  finish_fetches<Math>();
+  const auto& q = Math::hold(tiles.q);
 
-  Floats<2> norm;
-  unrolled<2>([&](int half) {
-    const float sum = lane_sum<4>(softmax.sum[half]);
-    const int i = query + out.row(half);
-    norm[half] = sum == 0 ? 0 : 1 / sum;
-    if (i >= heads.queries || lane() % 4 > 0) return;
-    p.row_max(at.b, at.h)[i] = softmax.reference(half);
-    p.row_norm(at.b, at.h)[i] = norm[half];
-  });
-  store_rows<Math>(heads.query_rows(p.out, at.b, at.h, at.first), out, norm);
+  // The values arrive during the first product, and the next keys during the second.
+  for (int key = 0; key < block_keys; key += kStep) {
+    FragmentOf<Math, kStep> scores;
+    keys.fetch(tiles.v, p.v.span);
+    if (key < warp_keys) scores = Math::times_transposed(q, tiles.k);
+    finish_fetches<Math>();
+
+    keys.advance(kStep);
+    if (key + kStep < block_keys) keys.fetch(tiles.k, p.k.span);
+    if (key < warp_keys) {
+      to_scores<false>(scores, p, tiles.terms, tiles.at.first + Math::warp_row(), key);
+      softmax.absorb(scores, out);
+      Math::add_product(out, scores, tiles.v);
+    }
+    finish_fetches<Math>();
+  }
+
+  store_results<Math>(heads, tiles.at, softmax, out);
 }
 
 }  // namespace
@@ -80,7 +112,8 @@ __global__ void __launch_bounds__(Math::kThreads, 2) attention_kernel(const Atte
 // Not the device's capability: a new card may be running code that was built for an old one.
 bool has_tensor_cores() {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, attention_kernel<TensorCores<__half, 64>>));
+  using Math = TensorCores<__half, 64, kQueriesPerWarp>;
+  check(cudaFuncGetAttributes(&attributes, attention_kernel<Math>));
   return attributes.ptxVersion >= 80;
 }
 
@@ -93,7 +126,7 @@ const char* msf::backend::refusal(const AttentionKind& kind) {
 
 void msf::backend::run(const Attention& p, void* stream) {
   using namespace cuda;
-  with_math(p, true, [&](auto math) {
+  with_math<kQueriesPerWarp>(p, true, [&](auto math) {
     using Math = decltype(math);
     const Grid grid = grid_over<Math>(p, p.heads, p.queries, sizeof(Tiles<Math>));
     launch(attention_kernel<Math>, grid, stream, p);

@@ -4,27 +4,46 @@
 // One kernel owns queries and another keys. That takes seven products where atomic sums would take
 // five, and in return gives the same bits on every run.
 #include "core/entry_point.h"
-#include "cuda/attention_tile.cuh"
+#include "cuda/attention_scores.cuh"
 
 namespace msf::cuda {
 namespace {
 
+// A thread has two rows. The sums of more would not fit its registers.
+constexpr int kRowsPerWarp = 16;
+
+// Calls compute(stage, step) for each step, on tiles that fetch(stage, step) has brought. With two
+// stages the next step's tiles arrive meanwhile. Tiles fetched before the call are there too.
+template <class Math, class Fetch, class Compute>
+MSF_DEVICE void pipeline(int steps, Fetch fetch, Compute compute) {
+  if (steps > 0) fetch(0, 0);
+  for (int step = 0; step < steps; ++step) {
+    finish_fetches<Math>();
+    if (Math::kGradStages == 2 && step + 1 < steps) fetch((step + 1) % 2, step + 1);
+    compute(step % Math::kGradStages, step);
+    if (Math::kGradStages == 1 && step + 1 < steps) {
+      __syncthreads();
+      fetch(0, step + 1);
+    }
+  }
+  Math::wait();
+}
+
 // Of a thread's two queries.
+template <class Math>
 struct QueryStats {
   Floats<2> largest{}, norm{}, delta{};
 
-  MSF_DEVICE QueryStats(const Attention& p, const Matrices& dout, int b, int h, int query) {
-    unrolled<2>([&](int half) {
-      const int i = query + Fragment<8>::row(half);
-      if (i < p.queries) {
-        largest[half] = p.row_max(b, h)[i];
-        norm[half] = p.row_norm(b, h)[i];
-        const int64_t row = p.out.offset(b, h, i);
-        for (int d = lane() % 4; d < p.head_size; d += 4) {
-          delta[half] += load<1>(p.out.span, row + d)[0] * load<1>(dout.span, row + d)[0];
-        }
+  MSF_DEVICE QueryStats(const Heads& heads, Span douts, const Place& at) {
+    const Rows rows = heads.query_rows(at.b, at.h, at.first);
+    unrolled<2>([&](int r) {
+      const int row = Math::warp_row() + FragmentOf<Math>::row(r);
+      if (row < rows.count) {
+        largest[r] = heads.p.row_max(at.b, at.h)[at.first + row];
+        norm[r] = heads.p.row_norm(at.b, at.h)[at.first + row];
+        delta[r] = Math::partial_dot(heads.p.out.span, douts, rows, row);
       }
-      delta[half] = lane_sum<4>(delta[half]);
+      delta[r] = lane_sum<4>(delta[r]);
     });
   }
 };
@@ -32,25 +51,27 @@ struct QueryStats {
 template <class Math>
 struct QueryTiles {
   TileOf<Math> q, dout;
-  TileOf<Math, Math::kGradStep> k[Math::kStages], v[Math::kStages];
+  KeyTileOf<Math, Math::kGradStep> k[Math::kGradStages], v[Math::kGradStages];
 
-  MSF_DEVICE void fetch_queries(const Heads& heads, const Matrices& douts, const Place& at) {
-    Math::fetch(q, heads.query_rows(heads.p.q, at.b, at.h, at.first));
-    Math::fetch(dout, heads.query_rows(douts, at.b, at.h, at.first));
+  MSF_DEVICE void fetch_queries(const Heads& heads, Span douts, const Place& at) {
+    const typename Math::Reader queries(heads.query_rows(at.b, at.h, at.first));
+    queries.fetch(q, heads.p.q.span);
+    queries.fetch(dout, douts);
   }
 
-  MSF_DEVICE void fetch_keys(const Heads& heads, const Place& at, int stage, int key) {
-    Math::fetch(k[stage], heads.key_rows(heads.p.k, at.b, at.h / heads.group, key));
-    Math::fetch(v[stage], heads.key_rows(heads.p.v, at.b, at.h / heads.group, key));
+  MSF_DEVICE void fetch_keys(const Attention& p, const typename Math::Reader& keys, int stage) {
+    keys.fetch(k[stage], p.k.span);
+    keys.fetch(v[stage], p.v.span);
   }
 
-  MSF_DEVICE auto score_grads(const Heads& heads, const Place& at, const QueryStats& stats,
+  MSF_DEVICE auto score_grads(const Heads& heads, const Place& at, const QueryStats<Math>& stats,
                               int stage, int key) const {
     auto scores = Math::times_transposed(q, k[stage]);
-    heads.to_scores<false>(scores, at.b, at.h, at.first + warp_row(), key);
+    to_scores<false>(scores, heads.p, terms_of(heads, at.b, at.h), at.first + Math::warp_row(),
+                     key);
     scores.for_each(
-        [&](float& s, int half, int, float dp) {
-          s = exp_below(s, stats.largest[half]) * stats.norm[half] * (dp - stats.delta[half]);
+        [&](float& s, int r, int, float dp) {
+          s = exp_below(s, stats.largest[r]) * stats.norm[r] * (dp - stats.delta[r]);
         },
         Math::times_transposed(dout, v[stage]));
     return scores;
@@ -64,24 +85,29 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   constexpr int kStep = Math::kGradStep;
   const Heads heads{p};
   const Place at = own_place<Math>(p.heads, heads.queries, true);
-  const int query = at.first + warp_row();
+  const int query = at.first + Math::warp_row();
   auto& tiles = shared<QueryTiles<Math>>();
-  tiles.fetch_queries(heads, p.dout, at);
-  const QueryStats stats(p, p.dout, at.b, at.h, query);
-  Fragment<Math::kHeadSize> dq;
-  unrolled<2>([&](int half) {
-    const int i = query + dq.row(half);
+  tiles.fetch_queries(heads, p.dout.span, at);
+  const QueryStats<Math> stats(heads, p.dout.span, at);
+  FragmentOf<Math> dq;
+  unrolled<2>([&](int r) {
+    const int i = query + dq.row(r);
     if (i >= heads.queries || lane() % 4 > 0) return;
-    deltas[(at.b * p.heads + at.h) * p.queries + i] = stats.delta[half];
+    deltas[(at.b * p.heads + at.h) * p.queries + i] = stats.delta[r];
   });
 
-  const auto fetch = [&](int stage, int step) { tiles.fetch_keys(heads, at, stage, step * kStep); };
+  typename Math::Reader keys(heads.key_rows(at.b, at.h / heads.group, 0));
+  const auto fetch = [&](int stage, int) {
+    tiles.fetch_keys(p, keys, stage);
+    keys.advance(kStep);
+  };
   const auto compute = [&](int stage, int step) {
     if (query >= heads.queries) return;
     Math::add_product(dq, tiles.score_grads(heads, at, stats, stage, step * kStep), tiles.k[stage]);
   };
   pipeline<Math>(ceil_div(heads.keys_seen(at.first + kOwnRows<Math>), kStep), fetch, compute);
-  store_rows<Math>(heads.query_rows(p.dq, at.b, at.h, at.first), dq, {{heads.scale, heads.scale}});
+  store_rows<Math>(p.dq.span, heads.query_rows(at.b, at.h, at.first), dq,
+                   {{heads.scale, heads.scale}});
 }
 
 template <class Math>
@@ -90,7 +116,7 @@ struct KeyTiles {
   struct Stage {
     TileOf<Math, Math::kGradStep> q, dout;
     float largest[Math::kGradStep], norm[Math::kGradStep], delta[Math::kGradStep];
-  } stages[Math::kStages];
+  } stages[Math::kGradStages];
 };
 
 // dv = P^T * dout and dk = dS^T * q * scale, over all the query heads that share this key head.
@@ -100,20 +126,22 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   constexpr int kStep = Math::kGradStep;
   const Heads heads{p};
   const Place at = own_place<Math>(p.kv_heads, heads.keys, false);
-  const int key = at.first + warp_row(), first_seeing = max(at.first - heads.diagonal, 0);
+  const int key = at.first + Math::warp_row(), first_seeing = max(at.first - heads.diagonal, 0);
   const int steps_per_head = ceil_div(max(heads.queries - first_seeing, 0), kStep);
   const auto head_at = [&](int step) { return at.h * heads.group + step / steps_per_head; };
   const auto query_at = [&](int step) { return first_seeing + step % steps_per_head * kStep; };
   auto& tiles = shared<KeyTiles<Math>>();
-  Fragment<Math::kHeadSize> dk, dv;
+  FragmentOf<Math> dk, dv;
 
-  Math::fetch(tiles.k, heads.key_rows(p.k, at.b, at.h, at.first));
-  Math::fetch(tiles.v, heads.key_rows(p.v, at.b, at.h, at.first));
+  const typename Math::Reader keys(heads.key_rows(at.b, at.h, at.first));
+  keys.fetch(tiles.k, p.k.span);
+  keys.fetch(tiles.v, p.v.span);
   const auto fetch = [&](int stage, int step) {
     auto& in = tiles.stages[stage];
     const int h = head_at(step), query = query_at(step), own = threadIdx.x, i = query + own;
-    Math::fetch(in.q, heads.query_rows(p.q, at.b, h, query));
-    Math::fetch(in.dout, heads.query_rows(p.dout, at.b, h, query));
+    const typename Math::Reader queries(heads.query_rows(at.b, h, query));
+    queries.fetch(in.q, p.q.span);
+    queries.fetch(in.dout, p.dout.span);
     if (own >= kStep) return;
     Math::fetch(in.largest[own], p.row_max(at.b, h), i, heads.queries);
     Math::fetch(in.norm[own], p.row_norm(at.b, h), i, heads.queries);
@@ -122,17 +150,21 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   const auto compute = [&](int stage, int step) {
     if (key >= heads.keys) return;
     const auto& in = tiles.stages[stage];
-    Fragment<kStep> weights = Math::times_transposed(tiles.k, in.q);
-    heads.to_scores<true>(weights, at.b, head_at(step), query_at(step), key);
-    weights.for_each([&](float& s, int, int i) { s = exp_below(s, in.largest[i]) * in.norm[i]; });
+    FragmentOf<Math, kStep> weights = Math::times_transposed(tiles.k, in.q);
+    to_scores<true>(weights, p, terms_of(heads, at.b, head_at(step)), query_at(step), key);
+    weights.for_each([&](float& s, int, int c) {
+      const int i = weights.col(c);
+      s = exp_below(s, in.largest[i]) * in.norm[i];
+    });
     Math::add_product(dv, weights, in.dout);
-    weights.for_each([&](float& s, int, int i, float dp) { s *= dp - in.delta[i]; },
+    weights.for_each([&](float& s, int, int c, float dp) { s *= dp - in.delta[weights.col(c)]; },
                      Math::times_transposed(tiles.v, in.dout));
     Math::add_product(dk, weights, in.q);
   };
   pipeline<Math>(heads.group * steps_per_head, fetch, compute);
-  store_rows<Math>(heads.key_rows(p.dk, at.b, at.h, at.first), dk, {{heads.scale, heads.scale}});
-  store_rows<Math>(heads.key_rows(p.dv, at.b, at.h, at.first), dv, {{1, 1}});
+  store_rows<Math>(p.dk.span, heads.key_rows(at.b, at.h, at.first), dk,
+                   {{heads.scale, heads.scale}});
+  store_rows<Math>(p.dv.span, heads.key_rows(at.b, at.h, at.first), dv, {{1, 1}});
 }
 
 // One axis of the scores, in tiles. A block owns one tile of it, or sums over all of them if the
@@ -165,16 +197,16 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   auto& tiles = shared<QueryTiles<Math>>();
 
   // A bias that is the same for every key cancels in the softmax, so its gradient is zero.
-  Fragment<kCols> sum;
+  FragmentOf<Math, kCols> sum;
   for (int b = 0; b < axes.batch.steps() && !axes.key.is_summed; ++b) {
     for (int i = 0; i < axes.head.steps() * axes.query.steps(); ++i) {
       const Place at{batch + b, head + i / axes.query.steps(),
                      query + i % axes.query.steps() * kRows};
-      const QueryStats stats(p, p.dout, at.b, at.h, at.first + warp_row());
-      tiles.fetch_queries(heads, p.dout, at);
-      tiles.fetch_keys(heads, at, 0, key);
-      Math::wait();
-      __syncthreads();
+      const QueryStats<Math> stats(heads, p.dout.span, at);
+      tiles.fetch_queries(heads, p.dout.span, at);
+      const typename Math::Reader keys(heads.key_rows(at.b, at.h / heads.group, key));
+      tiles.fetch_keys(p, keys, 0);
+      finish_fetches<Math>();
       sum.for_each([](float& total, int, int, float ds) { total += ds; },
                    tiles.score_grads(heads, at, stats, 0, key));
       __syncthreads();
@@ -184,7 +216,8 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   // What is left is to sum the tile's own rows, if those are broadcast.
   auto& tile = shared<float[kRows][kCols + 1]>();
   static_assert(sizeof tile <= sizeof tiles);
-  sum.for_each([&](float ds, int half, int col) { tile[warp_row() + sum.row(half)][col] = ds; });
+  sum.for_each(
+      [&](float ds, int r, int c) { tile[Math::warp_row() + sum.row(r)][sum.key(c)] = ds; });
   __syncthreads();
   const int rows = axes.query.is_summed ? 1 : min(kRows, heads.queries - query);
   const int cols = axes.key.is_summed ? 1 : min(kCols, heads.keys - key);
@@ -202,19 +235,20 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
 void msf::backend::run(const AttentionGrad& p, void* stream) {
   using namespace cuda;
   float* deltas = p.scratch.workspace(p.batch * p.heads * p.queries);
-  with_math(p, are_aligned(p.dout.span, p.dq.span, p.dk.span, p.dv.span), [&](auto math) {
-    using Math = decltype(math);
-    const Grid queries = grid_over<Math>(p, p.heads, p.queries, sizeof(QueryTiles<Math>));
-    const Grid keys = grid_over<Math>(p, p.kv_heads, p.keys, sizeof(KeyTiles<Math>));
-    launch(query_grad_kernel<Math>, queries, stream, p, deltas);
-    launch(key_grad_kernel<Math>, keys, stream, p, deltas);
-  });
+  with_math<kRowsPerWarp>(
+      p, are_aligned(p.dout.span, p.dq.span, p.dk.span, p.dv.span), [&](auto math) {
+        using Math = decltype(math);
+        const Grid queries = grid_over<Math>(p, p.heads, p.queries, sizeof(QueryTiles<Math>));
+        const Grid keys = grid_over<Math>(p, p.kv_heads, p.keys, sizeof(KeyTiles<Math>));
+        launch(query_grad_kernel<Math>, queries, stream, p, deltas);
+        launch(key_grad_kernel<Math>, keys, stream, p, deltas);
+      });
 }
 
 void msf::backend::run(const AttentionBiasGrad& p, void* stream) {
   using namespace cuda;
   if (p.bias_numel == 0) return;
-  with_math(p, are_aligned(p.dout.span), [&](auto math) {
+  with_math<kRowsPerWarp>(p, are_aligned(p.dout.span), [&](auto math) {
     using Math = decltype(math);
     const auto axis = [](int64_t length, int64_t tile, int64_t stride) {
       return BiasAxis{static_cast<int>(ceil_div(length, tile)), stride == 0};

@@ -2,84 +2,108 @@
 // tensor cores' layout, so that one set of kernels serves both.
 #pragma once
 
-#include "core/attention.h"
-#include "cuda/reduce.cuh"
+#include "cuda/attention_fragment.cuh"
 
 namespace msf::cuda {
 
-constexpr int kWarpRows = 16;
-
-MSF_DEVICE int lane() { return threadIdx.x % kWarp; }
-MSF_DEVICE int warp_row() { return threadIdx.x / kWarp * kWarpRows; }
-
-// A warp's 16 x kCols floats. Four neighbouring lanes share two rows, an upper and a lower `half`,
-// and each holds two columns in every eight.
-template <int kCols>
-struct Fragment {
-  float values[kCols / 8][4] = {};
-
-  static MSF_DEVICE int row(int half) { return lane() / 4 + 8 * half; }
-
-  // Calls body(value, half, column), with the same element of each of `others` after them.
-  template <class Body, class... Others>
-  MSF_DEVICE void for_each(Body body, const Others&... others) {
-    unrolled<kCols / 2>([&](int i) {
-      const int n = i / 4, e = i % 4;
-      body(values[n][e], e / 2, 8 * n + lane() % 4 * 2 + e % 2, others.values[n][e]...);
-    });
-  }
-};
-
-// Some rows of one head. Those past `count`, and the columns past `width`, read as zeros.
-struct Rows {
-  Span first;
-  int64_t stride;
-  int count, width;
-};
-
-// In shared memory. Padding by 16 bytes puts each of eight rows in banks of its own.
-template <class T, int kRows, int kCols>
-struct alignas(16) Tile {
-  T at[kRows][kCols + 16 / sizeof(T)];
-};
-
-// For sm_80 and newer, and rows that are aligned to 16 bytes.
-template <class T, int kSize>
+// For sm_80 and newer, and rows that are aligned to 16 bytes. A warp owns kRows rows, in strips of
+// 16, and each right operand that it loads serves all its strips.
+template <class T, int kSize, int kRows>
 struct TensorCores {
   using Element = T;
-  static constexpr int kHeadSize = kSize, kThreads = 128, kStages = 2;
+  static constexpr int kHeadSize = kSize, kWarpRows = kRows, kStrips = kRows / 16, kThreads = 128;
   // How many rows a step brings in. Backward holds twice the sums in its registers.
-  static constexpr int kStep = 64, kGradStep = kSize > 64 ? 32 : 64;
+  static constexpr int kStep = 64, kGradStep = kSize > 64 ? 32 : 64, kGradStages = 2;
 
-  template <int kRows>
-  static MSF_DEVICE void fetch(Tile<T, kRows, kSize>& tile, const Rows& from) {
-    constexpr int kPerRow = kSize / 8;
-    const int col = threadIdx.x % kPerRow * 8;
-    unrolled<kRows * kPerRow / kThreads>([&](int pass) {
-      const int row = pass * (kThreads / kPerRow) + threadIdx.x / kPerRow;
-      const bool is_present = row < from.count && col < from.width;
-      const T* source = from.first.as<T>() + (is_present ? row * from.stride + col : 0);
-      copy_async<16>(&tile.at[row][col], source, is_present);
-    });
-  }
+  static MSF_DEVICE int warp_row() { return threadIdx.x / kWarp * kWarpRows; }
+
+  // Fetches tiles from a run of rows. A thread finds its offset once, and then only adds to it.
+  class Reader {
+   public:
+    MSF_DEVICE explicit Reader(const Rows& rows)
+        : offset_(rows.offset(row(), col())),
+          stride_(rows.stride),
+          rows_left_(col() < rows.width ? rows.count - row() : 0) {}
+
+    template <class Target>
+    MSF_DEVICE void fetch(Target& tile, Span from) const {
+      auto* to = tile.at + tile.slot(row());
+      const T* source = from.as<T>() + offset_;
+      unrolled<Target::kHeight / kPassRows>([&](int pass) {
+        const int below = pass * kPassRows;
+        copy_async<16>(&to[tile.slot(below)][col()], source, below < rows_left_);
+        source += kPassRows * stride_;
+      });
+    }
+
+    MSF_DEVICE void advance(int rows) { offset_ += rows * stride_, rows_left_ -= rows; }
+
+   private:
+    static constexpr int kPerRow = kSize / 8, kPassRows = kThreads / kPerRow;
+    static MSF_DEVICE int row() { return threadIdx.x / kPerRow; }
+    static MSF_DEVICE int col() { return threadIdx.x % kPerRow * 8; }
+
+    int64_t offset_, stride_;
+    int rows_left_;
+  };
   static MSF_DEVICE void fetch(float& to, const float* from, int i, int count) {
     copy_async<4>(&to, from + (i < count ? i : 0), i < count);
   }
   static MSF_DEVICE void wait() { wait_for_copies(); }
 
+  // Sixteen columns of the warp's rows.
+  struct LeftOperand {
+    uint32_t strips[kStrips][4];
+  };
+  struct HeldRows {
+    LeftOperand operands[kSize / 16];
+  };
+
+  template <int kHeight>
+  static MSF_DEVICE LeftOperand left_operand(const Tile<T, kHeight, kSize>& a, int k) {
+    LeftOperand left;
+    const auto* rows = a.at + warp_row() + lane() % 16;
+    unrolled<kStrips>([&](int m) {
+      load_matrices<false>(left.strips[m], &rows[16 * m][lane() / 16 * 8] + 16 * k);
+    });
+    return left;
+  }
+  static MSF_DEVICE LeftOperand left_operand(const HeldRows& a, int k) { return a.operands[k]; }
+
+  // The warp's rows of a tile, for many products: in registers, unless the sums leave no room.
+  template <int kHeight>
+  static MSF_DEVICE decltype(auto) hold(const Tile<T, kHeight, kSize>& a) {
+    if constexpr (kSize > 64) {
+      return a;
+    } else {
+      HeldRows held;
+      unrolled<kSize / 16>([&](int k) { held.operands[k] = left_operand(a, k); });
+      return held;
+    }
+  }
+
+  // Adds to the 16 columns of c that begin at 16 * n.
+  template <int kCols>
+  static MSF_DEVICE void multiply(Fragment<kRows, kCols>& c, int n, const LeftOperand& left,
+                                  const uint32_t (&right)[4]) {
+    unrolled<kStrips>([&](int m) {
+      mma<T>(c.values[m][2 * n], left.strips[m], right[0], right[1]);
+      mma<T>(c.values[m][2 * n + 1], left.strips[m], right[2], right[3]);
+    });
+  }
+
   // The warp's rows of a, times the transpose of b.
-  template <int kRows, int kCols>
-  static MSF_DEVICE Fragment<kCols> times_transposed(const Tile<T, kRows, kSize>& a,
-                                                     const Tile<T, kCols, kSize>& b) {
-    Fragment<kCols> c;
+  template <class Left, int kCols>
+  static MSF_DEVICE Fragment<kRows, kCols> times_transposed(const Left& a,
+                                                            const Tile<T, kCols, kSize>& b) {
+    Fragment<kRows, kCols> c;
+    const auto* rows = b.at + lane() / 16 * 8 + lane() % 8;
     unrolled<kSize / 16>([&](int k) {
-      uint32_t left[4], right[4];
-      load_matrices<false>(left, &a.at[warp_row() + lane() % 16][16 * k + lane() / 16 * 8]);
+      const LeftOperand left = left_operand(a, k);
       unrolled<kCols / 16>([&](int n) {
-        const int row = 16 * n + lane() / 16 * 8 + lane() % 8;
-        load_matrices<false>(right, &b.at[row][16 * k + lane() / 8 % 2 * 8]);
-        mma<T>(c.values[2 * n], left, right[0], right[1]);
-        mma<T>(c.values[2 * n + 1], left, right[2], right[3]);
+        uint32_t right[4];
+        load_matrices<false>(right, &rows[16 * n][lane() / 8 % 2 * 8] + 16 * k);
+        multiply(c, n, left, right);
       });
     });
     return c;
@@ -87,25 +111,39 @@ struct TensorCores {
 
   // c += a * b. Two results side by side have the layout of a left operand, once they are rounded.
   template <int kCols>
-  static MSF_DEVICE void add_product(Fragment<kSize>& c, const Fragment<kCols>& a,
+  static MSF_DEVICE void add_product(Fragment<kRows, kSize>& c, const Fragment<kRows, kCols>& a,
                                      const Tile<T, kCols, kSize>& b) {
+    const auto* rows = b.at + lane() % 16;
     unrolled<kCols / 16>([&](int k) {
-      uint32_t left[4], right[4];
-      unrolled<4>([&](int i) {
-        const float* pair = &a.values[2 * k + i / 2][i % 2 * 2];
+      LeftOperand left;
+      unrolled<kStrips * 4>([&](int i) {
+        const float* pair = &a.values[i / 4][2 * k + i / 2 % 2][i % 2 * 2];
         const Pack<T, 2> rounded = narrow<T>(Floats<2>{{pair[0], pair[1]}});
-        memcpy(&left[i], &rounded, 4);
+        memcpy(&left.strips[i / 4][i % 4], &rounded, 4);
       });
       unrolled<kSize / 16>([&](int n) {
-        load_matrices<true>(right, &b.at[16 * k + lane() % 16][16 * n + lane() / 16 * 8]);
-        mma<T>(c.values[2 * n], left, right[0], right[1]);
-        mma<T>(c.values[2 * n + 1], left, right[2], right[3]);
+        uint32_t right[4];
+        load_matrices<true>(right, &rows[16 * k][lane() / 16 * 8] + 16 * n);
+        multiply(c, n, left, right);
       });
     });
   }
 
-  static MSF_DEVICE void store_pair(const Rows& to, int row, int col, const Floats<2> pair) {
-    pack_at<2>(to.first.as<T>() + row * to.stride + col) = narrow<T>(pair);
+  // This lane's quarter of the dot product of a row of a and the same row of b.
+  static MSF_DEVICE float partial_dot(Span a, Span b, const Rows& rows, int row) {
+    float sum = 0;
+    unrolled<kSize / 32>([&](int pass) {
+      const int col = 32 * pass + lane() % 4 * 8, inside = min(col, rows.width - 8);
+      const Floats<8> x = widen(load_words<8>(a.as<T>() + rows.offset(row, inside)));
+      const Floats<8> y = widen(load_words<8>(b.as<T>() + rows.offset(row, inside)));
+      if (col < rows.width) unrolled<8>([&](int i) { sum = fmaf(x[i], y[i], sum); });
+    });
+    return sum;
+  }
+
+  static MSF_DEVICE void store_pair(Span to, const Rows& rows, int row, int col,
+                                    const Floats<2> pair) {
+    pack_at<2>(to.as<T>() + rows.offset(row, col)) = narrow<T>(pair);
   }
 };
 
@@ -113,57 +151,88 @@ struct TensorCores {
 template <int kSize>
 struct PlainCores {
   using Element = float;
-  static constexpr int kHeadSize = kSize, kThreads = kSize > 64 ? 64 : 128, kStages = 1;
-  static constexpr int kStep = 32, kGradStep = kSize > 64 ? 16 : 32;
+  static constexpr int kHeadSize = kSize, kWarpRows = 16, kThreads = kSize > 64 ? 64 : 128;
+  static constexpr int kStep = 32, kGradStep = kSize > 64 ? 16 : 32, kGradStages = 1;
 
-  template <int kRows>
-  static MSF_DEVICE void fetch(Tile<float, kRows, kSize>& tile, const Rows& from) {
+  static MSF_DEVICE int warp_row() { return threadIdx.x / kWarp * kWarpRows; }
+
+  class Reader {
+   public:
+    MSF_DEVICE explicit Reader(const Rows& rows) : rows_(rows) {}
+
+    template <class Target>
+    MSF_DEVICE void fetch(Target& tile, Span from) const {
 #pragma unroll 4
-    for (int i = threadIdx.x; i < kRows * kSize; i += kThreads) {
-      const int row = i / kSize, col = i % kSize;
-      const bool is_present = row < from.count && col < from.width;
-      tile.at[row][col] = is_present ? load<1>(from.first, row * from.stride + col)[0] : 0;
+      for (int i = threadIdx.x; i < Target::kHeight * kSize; i += kThreads) {
+        const int row = i / kSize, col = i % kSize;
+        const bool is_present = row < rows_.count && col < rows_.width;
+        tile.at[tile.slot(row)][col] = is_present ? load<1>(from, rows_.offset(row, col))[0] : 0;
+      }
     }
-  }
+
+    MSF_DEVICE void advance(int rows) { rows_.first += rows * rows_.stride, rows_.count -= rows; }
+
+   private:
+    Rows rows_;
+  };
   static MSF_DEVICE void fetch(float& to, const float* from, int i, int count) {
     to = i < count ? from[i] : 0;
   }
   static MSF_DEVICE void wait() {}
 
-  template <int kRows, int kCols>
-  static MSF_DEVICE Fragment<kCols> times_transposed(const Tile<float, kRows, kSize>& a,
-                                                     const Tile<float, kCols, kSize>& b) {
-    Fragment<kCols> c;
+  template <int kHeight>
+  static MSF_DEVICE const auto& hold(const Tile<float, kHeight, kSize>& a) {
+    return a;
+  }
+
+  template <int kHeight, int kCols>
+  static MSF_DEVICE Fragment<16, kCols> times_transposed(const Tile<float, kHeight, kSize>& a,
+                                                         const Tile<float, kCols, kSize>& b) {
+    Fragment<16, kCols> product;
 #pragma unroll 2
     for (int k = 0; k < kSize; k += 4) {
-      c.for_each([&](float& sum, int half, int col) {
-        const Floats<4> left = pack_at<4>(&a.at[warp_row() + c.row(half)][k]);
-        const Floats<4> right = pack_at<4>(&b.at[col][k]);
+      product.for_each([&](float& sum, int r, int c) {
+        const Floats<4> left = pack_at<4>(&a.at[warp_row() + product.row(r)][k]);
+        const Floats<4> right = pack_at<4>(&b.at[product.col(c)][k]);
         unrolled<4>([&](int i) { sum = fmaf(left[i], right[i], sum); });
       });
     }
-    return c;
+    return product;
   }
 
   template <int kCols>
-  static MSF_DEVICE void add_product(Fragment<kSize>& c, const Fragment<kCols>& a,
+  static MSF_DEVICE void add_product(Fragment<16, kSize>& sums, const Fragment<16, kCols>& a,
                                      const Tile<float, kCols, kSize>& b) {
     unrolled<kCols / 4>([&](int i) {
-      const int n = i / 2, odd = i % 2;
 #pragma unroll 1
       for (int holder = 0; holder < 4; ++holder) {  // Of this column, among the row's four lanes.
         const int source = lane() / 4 * 4 + holder;
-        const float left[] = {__shfl_sync(kAllLanes, a.values[n][odd], source),
-                              __shfl_sync(kAllLanes, a.values[n][2 + odd], source)};
-        const float* right = b.at[8 * n + 2 * holder + odd];
-        c.for_each([&](float& sum, int half, int col) { sum = fmaf(left[half], right[col], sum); });
+        const float left[] = {__shfl_sync(kAllLanes, a.at(0, i), source),
+                              __shfl_sync(kAllLanes, a.at(1, i), source)};
+        const float* right = b.at[i / 2 * 8 + 2 * holder + i % 2];
+        sums.for_each(
+            [&](float& sum, int r, int c) { sum = fmaf(left[r], right[sums.col(c)], sum); });
       }
     });
   }
 
-  static MSF_DEVICE void store_pair(const Rows& to, int row, int col, const Floats<2> pair) {
-    store(to.first, row * to.stride + col, Floats<1>{{pair[0]}});
-    if (col + 1 < to.width) store(to.first, row * to.stride + col + 1, Floats<1>{{pair[1]}});
+  static MSF_DEVICE float partial_dot(Span a, Span b, const Rows& rows, int row) {
+    float sum = 0;
+    with_float_type(a.dtype, [&](auto element) {
+      using T = decltype(element);
+      const T *x = a.as<T>() + rows.offset(row, 0), *y = b.as<T>() + rows.offset(row, 0);
+#pragma unroll 4
+      for (int col = lane() % 4; col < rows.width; col += 4) {
+        sum = fmaf(widen(x[col]), widen(y[col]), sum);
+      }
+    });
+    return sum;
+  }
+
+  static MSF_DEVICE void store_pair(Span to, const Rows& rows, int row, int col,
+                                    const Floats<2> pair) {
+    store(to, rows.offset(row, col), Floats<1>{{pair[0]}});
+    if (col + 1 < rows.width) store(to, rows.offset(row, col + 1), Floats<1>{{pair[1]}});
   }
 };
 

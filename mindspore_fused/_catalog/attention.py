@@ -161,6 +161,7 @@ def _call(
 
 
 _TWO_TILES, _SHORT = (70, 90), (9, 12)
+_ALIGNED = (70, 80)  # Each row of a bias or a mask begins at a multiple of 16 bytes.
 SAMPLES = Samples(
     variants=[
         sample
@@ -169,7 +170,7 @@ SAMPLES = Samples(
             _call(layout, 64, _TWO_TILES, BOTTOM_RIGHT, is_masked=True),
             _call(layout, 64, _SHORT, TOP_LEFT, scale=0.25),
             _call(layout, 64, _SHORT, NOT_CAUSAL, batch=2),
-            _call(layout, 64, _TWO_TILES, BOTTOM_RIGHT, is_masked=True, bias=_TWO_TILES),
+            _call(layout, 64, _ALIGNED, BOTTOM_RIGHT, is_masked=True, bias=_ALIGNED),
             _call(layout, 64, _SHORT, TOP_LEFT, bias=(2, 1, 12), scale=-0.25),
             _call(layout, 64, _SHORT, NOT_CAUSAL, bias=(9, 12)).but(dtypes={"bias": "float32"}),
         )
@@ -185,6 +186,8 @@ SAMPLES = Samples(
         _call("SBHD", 64, _TWO_TILES, NOT_CAUSAL, is_masked=True, bias=(70, 1), batch=2),
         _call("BHSD", 100, (33, 40), TOP_LEFT, is_masked=True, bias=(2, 2, 33, 40), batch=2),
         _call("BHSD", 104, (33, 40), BOTTOM_RIGHT, is_masked=True, bias=(40,)),
+        _call("BHSD", 128, (33, 64), NOT_CAUSAL, is_masked=True, bias=(33, 64)),
+        _call("BHSD", 32, (9, 68), NOT_CAUSAL, is_masked=True, bias=(2, 1, 68)),
     ],
     large=[
         _call("BHSD", 64, (1024, 1024), TOP_LEFT, batch=2),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import mindspore_fused as msf
 from mindspore_fused import ops
 from tests import reference
-from tests.backends import CPUS, FALLBACK, OLD_CUDA
+from tests.backends import CPUS, CUDA, FALLBACK, OLD_CUDA
 from tests.numeric import (
     ARITHMETIC,
     FLOATS,
@@ -139,6 +139,47 @@ def test_many_tiles(backend, queries, keys, causal, dtype):
 def test_every_broadcast(backend, axes, dtype):
     kept = [bit == "1" for bit in f"{axes:04b}"]
     check(backend, Case(67, 99, 8, 2, 1, 2, dtype, mask=kept[::-1], bias=kept))
+
+
+# On tensor cores a warp owns 32 queries and a block 128, and keys come 64 at a time.
+@pytest.mark.parametrize("target", [CUDA], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_size", "causal"),
+    [
+        (17, 63, 32, False),
+        (32, 64, 128, "top_left"),
+        (33, 65, 64, "bottom_right"),
+        (128, 128, 32, "top_left"),
+        (129, 129, 128, "top_left"),
+        (97, 128, 64, "bottom_right"),
+        (161, 64, 64, "bottom_right"),
+    ],
+)
+def test_edges_of_warps_and_blocks(target, queries, keys, head_size, causal):
+    check(target, Case(queries, keys, head_size, dtype=ms.float16, causal=causal))
+
+
+# A row of 80 keys is a multiple of 16 bytes in every dtype, one of 72 in a bias but not in a mask,
+# and one of 68 in float32 alone. Where rows are broadcast, the first head is aligned and no other.
+@pytest.mark.parametrize("target", [CUDA], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    ("keys", "head_size", "dtype", "wide_bias", "kept"),
+    [
+        (80, 64, ms.float16, False, "111"),
+        (80, 128, ms.bfloat16, False, "111"),
+        (80, 128, ms.float16, True, "101"),
+        (80, 64, ms.float16, False, "110"),
+        (80, 128, ms.float32, True, "111"),
+        (72, 32, ms.bfloat16, False, "111"),
+        (68, 64, ms.bfloat16, True, "111"),
+        (65, 64, ms.float16, False, "101"),
+    ],
+    ids=str,
+)
+def test_alignment_of_bias_and_mask(target, keys, head_size, dtype, wide_bias, kept):
+    axes = [bit == "1" for bit in kept]
+    terms = {"mask": axes, "bias": axes, "wide_bias": wide_bias}
+    check(target, Case(41, keys, head_size, group=2, dtype=dtype, **terms))
 
 
 VALUES = [[1, 2], [3, 4]]
