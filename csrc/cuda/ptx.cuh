@@ -44,6 +44,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 // Starts to copy 16 or 4 aligned bytes to shared memory, or zeros in their place.
+// For zeros nothing is read, so `from` may lie outside its tensor.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool is_present) {
   [[maybe_unused]] const int bytes = is_present ? kBytes : 0;
