@@ -177,8 +177,8 @@ __global__ void __launch_bounds__(kRowThreads, 1)
       dbias.set(own_dbias, slot, col, db);
     });
   }
-  if (p.dweight) dweight.flush(own_dweight, p.cols);
-  if (p.dbias) dbias.flush(own_dbias, p.cols);
+  dweight.flush(own_dweight, p.cols);
+  dbias.flush(own_dbias, p.cols);
 }
 
 }  // namespace

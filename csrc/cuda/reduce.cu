@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads)
     return sum;
   };
   Floats<2> sums{};
-  if (first && col < cols) sums[0] = own_share(partials);
+  if (col < cols) sums[0] = own_share(partials);
   if (second && col < cols) sums[1] = own_share(partials + parts * cols);
   for (int other = kWarp / 2; other >= kStrip; other /= 2) {
     unrolled<2>([&](int i) { sums[i] += __shfl_xor_sync(kAllLanes, sums[i], other); });
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int warp = 1; warp < kWarps; ++warp) {
     unrolled<2>([&](int i) { sums[i] += of_warp[warp][lane][i]; });
   }
-  if (first) store(first, col, Floats<1>{sums[0]});
+  store(first, col, Floats<1>{sums[0]});
   if (second) store(second, col, Floats<1>{sums[1]});
 }
 
@@ -52,7 +52,6 @@ int64_t column_sum_parts(int64_t rows, int64_t cols) {
 
 void add_up_parts(const float* partials, int64_t parts, int64_t cols, Span first, Span second,
                   void* stream) {
-  if (!first && !second) return;
   const Grid grid{ceil_div<int64_t>(cols, kStrip), kThreads, sizeof(WarpSums)};
   launch(add_up_parts_kernel, grid, stream, partials, parts, cols, first, second);
 }

@@ -48,7 +48,7 @@ MSF_DEVICE Pack<T, N> block_sum(Pack<T, N> x) {
 // floats.
 int64_t column_sum_parts(int64_t rows, int64_t cols);
 
-// Two sums in one launch. The parts of `second` follow those of `first`. An absent sum is skipped.
+// Two sums in one launch. The parts of `second` follow those of `first`, unless it is absent.
 void add_up_parts(const float* partials, int64_t parts, int64_t cols, Span first, Span second,
                   void* stream);
 

@@ -19,7 +19,7 @@ from mindspore_fused._runtime.choice import (
     use_backend,
     why_no_kernels,
 )
-from mindspore_fused._runtime.devices import has_tensor_cores, is_on_ascend, is_on_cpu
+from mindspore_fused._runtime.devices import is_ampere_or_newer, is_on_ascend, is_on_cpu
 from mindspore_fused._runtime.exports import is_for_onnx
 from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
@@ -58,7 +58,7 @@ __all__ = [
     "has_bfloat16",
     "has_copy_in_place",
     "has_leaky_sum",
-    "has_tensor_cores",
+    "is_ampere_or_newer",
     "is_constant",
     "is_eager",
     "is_for_onnx",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Callable
 
 import mindspore as ms
@@ -40,10 +41,10 @@ def runs_vendor_ops() -> bool:
     return not is_old and ms.context.get_jit_config().get("jit_level") != "O2"
 
 
-def has_tensor_cores(head_size: int) -> bool:
-    """Whether our CUDA kernels use them for 16-bit heads of this size, on this card."""
-    backend = backend_for("GPU")
-    return isinstance(backend, Backend) and bool(backend.library.HasTensorCores(head_size))
+@cache
+def is_ampere_or_newer() -> bool:
+    """Of the current GPU."""
+    return bool(ms.hal.get_device_capability(ms.get_current_device().device_id)[0] >= 8)
 
 
 def backend_for(device: str) -> Backend | Unavailable:

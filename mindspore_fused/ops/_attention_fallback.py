@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
+from typing import Any
 
+import numpy as np
 from mindspore import Tensor, ops
 
 from mindspore_fused._catalog.attention import BOTTOM_RIGHT, NOT_CAUSAL
@@ -65,9 +68,21 @@ def _inverse(axes: check.Shape) -> check.Shape:
     return (*map(axes.index, range(3)), 3)
 
 
+def positions(count: int) -> Tensor:
+    known = _known_positions(count)
+    return ops.arange(count) if known is None else known
+
+
+@staged
+@lru_cache(maxsize=64)
+def _known_positions(count: Any) -> Tensor | None:
+    """On a GPU `ops.arange` waits for the device, to learn the size of its result."""
+    return Tensor(np.arange(count)) if isinstance(count, int) else None
+
+
 def is_future(queries: int, keys: int, causal: int) -> Tensor:
-    last_seen = ops.arange(queries) + (keys - queries if causal == BOTTOM_RIGHT else 0)
-    return ops.arange(keys) > last_seen.reshape(-1, 1)
+    last_seen = positions(queries) + (keys - queries if causal == BOTTOM_RIGHT else 0)
+    return positions(keys) > last_seen.reshape(-1, 1)
 
 
 def attention_weights(

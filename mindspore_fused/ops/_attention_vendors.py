@@ -11,11 +11,12 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from mindspore_fused._catalog.attention import BOTTOM_RIGHT, NOT_CAUSAL, TOP_LEFT
-from mindspore_fused._runtime import Vendor, has_tensor_cores, staged
+from mindspore_fused._runtime import Vendor, is_ampere_or_newer, staged
 from mindspore_fused.ops._attention_fallback import (
     heads_first,
     in_layout,
     is_future,
+    positions,
     scores_of,
     weighted_sum,
 )
@@ -43,7 +44,7 @@ def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
     def beats_plain_cores(q: Any, k: Any, *rest: Any) -> bool:
         # MindSpore has no bfloat16 product on a GPU.
         is_possible = q.dtype == ms.float16 and fits_products(q, k, *rest)
-        return is_possible and not has_tensor_cores(q.shape[3])
+        return is_possible and not _gets_tensor_cores(q.shape[3])
 
     name = "MindSpore's 16-bit products and softmax"
     return {
@@ -58,6 +59,11 @@ def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
 def _is_16_bit_work(query: Any, key: Any) -> bool:
     has_scores = all(len(t.shape) == 4 and 0 not in t.shape for t in (query, key))
     return has_scores and query.dtype in (ms.float16, ms.bfloat16)
+
+
+def _gets_tensor_cores(head_size: int) -> bool:
+    """In our CUDA kernels, by `with_math` of csrc/cuda/attention_tile.cuh."""
+    return 0 < head_size <= 128 and head_size % 8 == 0 and is_ampere_or_newer()
 
 
 def _is_within_flash(axes: Shape, query: Shape, key: Shape) -> bool:
@@ -123,7 +129,7 @@ def _whole_mask(mask: Any, causal: int, batch: int, queries: int, keys: int) -> 
         mask = future if mask is None else ops.logical_or(mask, future)
     mask = _on_four_axes(mask)
     has_no_key = mask.all(-1, True)
-    mask = ops.logical_xor(mask, ops.logical_and(has_no_key, ops.arange(keys) == 0))
+    mask = ops.logical_xor(mask, ops.logical_and(has_no_key, positions(keys) == 0))
     if _is_one_matrix(mask):
         return ops.broadcast_to(mask[0, 0], (queries, keys)), has_no_key
     return ops.broadcast_to(mask, (batch, mask.shape[1], queries, keys)), has_no_key

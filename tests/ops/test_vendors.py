@@ -1,4 +1,4 @@
-"""What "auto" takes on Ascend, and on a GPU without tensor cores. Here that runs on CPU."""
+"""What "auto" takes on Ascend. Here that runs on CPU."""
 
 import mindspore as ms
 import numpy as np
@@ -14,7 +14,7 @@ from mindspore_fused._probes import TOLERANCE, relative_error
 from mindspore_fused._runtime import devices
 from mindspore_fused._runtime.dtypes import NAMES
 from tests import reference
-from tests.backends import ASCEND, CUDA, OLD_CUDA
+from tests.backends import ASCEND
 from tests.emulators.vendor_ops import as_if_on, calls
 from tests.numeric import exact, generators, normal, parameter, tensor
 
@@ -216,22 +216,6 @@ def test_older_npus_and_ge_lack_them(monkeypatch):
             assert attention_on(ms.float16, 64) == "fallback"
         monkeypatch.setattr(ms.context, "get_jit_config", lambda: {"jit_level": "O2"})
         assert attention_on(ms.float16, 64) == "fallback"
-
-
-@pytest.mark.parametrize(
-    ("target", "dtype", "size", "is_ours"),
-    [
-        (CUDA, ms.float16, 64, True),
-        (CUDA, ms.float16, 12, False),
-        (CUDA, ms.float16, 256, False),
-        (OLD_CUDA, ms.float16, 64, False),
-        (OLD_CUDA, ms.bfloat16, 64, True),
-        (OLD_CUDA, ms.float32, 64, True),
-    ],
-)
-def test_a_gpu_keeps_its_tensor_cores_busy(target, dtype, size, is_ours):
-    with target.selected(), as_if_on("GPU", target), msf.use_backend("auto"):
-        assert attention_on(dtype, size) == (target.name if is_ours else "vendor")
 
 
 class Written(nn.Cell):

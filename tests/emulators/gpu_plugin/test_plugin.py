@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.emulators.gpu_plugin import process
 from tests.processes import run
 
@@ -29,3 +31,24 @@ def test_check():
     for line in skipped:
         assert line.startswith("residual_layer_norm")
         assert "bfloat16 +backward, eager: skipped. On a GPU MindSpore cannot" in line
+
+
+@pytest.mark.parametrize(("capability", "at_64"), [(80, "cuda"), (70, "vendor")])
+def test_auto_keeps_float16_attention_on_tensor_cores(capability, at_64):
+    code = """
+        halves = [(ms.float16, size) for size in (64, 12, 256)]
+        for dtype, size in [*halves, (ms.float32, 64), (ms.bfloat16, 64)]:
+            q = ms.Tensor(np.ones((1, 2, 3, size)), dtype)
+            print(msf.explain(msf.ops.attention, q, q, q).backend)
+
+        def attend(q, mask, bias):
+            return msf.ops.attention(q, q, q, mask, bias, causal=True)
+
+        q, mask = ms.Tensor(np.ones((1, 2, 3, 12)), ms.float16), ms.Tensor([False, False, True])
+        for gradient in (ms.grad(attend, (0, 2)), ms.jit(ms.grad(attend, (0, 2)))):
+            dq, dbias = gradient(q, mask, ms.Tensor([0.0, 1.0, 2.0]))
+            assert (dq.asnumpy().shape, dbias.asnumpy().shape) == (q.shape, (3,))
+    """
+    done = process.python(code, capability)
+    assert done.stdout.split() == [at_64, "vendor", "vendor", "cuda", "cuda"]
+    assert "deprecated" not in done.stderr
