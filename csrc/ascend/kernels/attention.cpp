@@ -58,7 +58,7 @@ class ForwardCube : protected ProductSide<T> {
       core_.release(k);
     }
     if (step.is_last) core_.release(q_);
-    Exchange::from_cube(Exchange::kScoresReady);
+    Exchange::from_cube(Exchange::kScoresReady, step.number);
   }
 
   __aicore__ inline void finish(const Step& step) {
@@ -67,7 +67,7 @@ class ForwardCube : protected ProductSide<T> {
     const LocalTensor<float> sum = results_.begin();
     for (int32_t col = 0; col < at.width; col += kLongestSide) {
       Operand<T> v = this->keys(args_.v, at.columns(col, kLongestSide));
-      if (col == 0) Exchange::wait(Exchange::kWeightsReady);
+      if (col == 0) Exchange::wait(Exchange::kWeightsReady, step.number);
       Operand<T> p = core_.fetch(columns_of(weights, col, kLongestSide), at.height);
       core_.multiply(sum, p, v, col == 0);
       core_.release(v);
@@ -75,7 +75,7 @@ class ForwardCube : protected ProductSide<T> {
     }
     const Rows out = exchange_.products(Exchange::kNarrow, step.number, at.height, heads_.size);
     results_.finish(out, sum, at.height);
-    Exchange::from_cube(Exchange::kOutputReady);
+    Exchange::from_cube(Exchange::kOutputReady, step.number);
   }
 
  private:
@@ -111,7 +111,7 @@ class ForwardVector : protected ScoreSide {
     const Rows products =
         own_half(exchange_.products(Exchange::kNarrow, step.number, step.at.height, out.width));
     if (!step.is_first) rows_.multiply(out, softmax.rescale);
-    Exchange::wait(Exchange::kOutputReady);
+    Exchange::wait(Exchange::kOutputReady, step.number);
     const int32_t at_once = rows_in_tile(out.width);
     for (int32_t row = 0; row < out.height; row += at_once) {
       const Floats sum = out.rows(row, at_once);
@@ -134,7 +134,7 @@ class ForwardVector : protected ScoreSide {
     const Rows products = own_half(exchange_.products(Exchange::kWide, step.number, step.at));
     const Rows weights = own_half(exchange_.factors(Exchange::kWide, step.number, step.at));
     const int32_t at_once = rows_in_tile(own.width) * (RowOps::kMostFloats / kTile);
-    Exchange::wait(Exchange::kScoresReady);
+    Exchange::wait(Exchange::kScoresReady, step.number);
     for (int32_t row = 0; row < own.height; row += at_once) {
       const Place at = own.rows(row, at_once);
       const Matrix scores = shaped(scores_, at);
@@ -145,7 +145,7 @@ class ForwardVector : protected ScoreSide {
       store(rows_of(weights, row, at_once), scores);
       rows_.sums(sum, scores);
     }
-    Exchange::from_vector(Exchange::kWeightsReady);
+    Exchange::from_vector(Exchange::kWeightsReady, step.number);
   }
 
   __aicore__ inline void write_output(const Place& at, const Matrix& out, const Softmax& softmax) {

@@ -71,7 +71,7 @@ class GradCube : ProductSide<T> {
     for (int64_t step = 0; step < sweep.steps; ++step) {
       Pair passing = next;
       if (step + 1 < sweep.steps) next = make_products(own, sweep.at(step + 1), step + 1);
-      Exchange::wait(Exchange::kWeightsReady);
+      Exchange::wait(Exchange::kWeightsReady, step);
       accumulate(sum, Exchange::kWide, sweep.at(step), step, passing.of_scores);
       if (kOfKeys) accumulate(dv, Exchange::kNarrow, sweep.at(step), step, passing.of_dp);
       release(passing);
@@ -109,7 +109,7 @@ class GradCube : ProductSide<T> {
                   right.of_scores.transposed());
     core_.product(exchange_.products(Exchange::kNarrow, step, at), products_, left.of_dp,
                   right.of_dp.transposed());
-    Exchange::from_cube(Exchange::kScoresReady);
+    Exchange::from_cube(Exchange::kScoresReady, step);
     return passing;
   }
 
@@ -142,7 +142,7 @@ class GradVector : ScoreSide {
       const Place whole = sweep.at(step), at = whole.own_half();
       if (kOfKeys || step == 0) load_statistics(at);
       const Matrix p = shaped(weights_, at), ds = shaped(scratch_, at);
-      Exchange::wait(Exchange::kScoresReady);
+      Exchange::wait(Exchange::kScoresReady, step);
       load_scores(p, at, own_half(exchange_.products(Exchange::kWide, step, whole)));
       rows_.subtract(p, largest_);
       p.exp(p);
@@ -153,7 +153,7 @@ class GradVector : ScoreSide {
       rows_.subtract(ds, delta_);
       ds.times(p).times(scale_);
       core_.store(own_half(exchange_.factors(Exchange::kWide, step, whole)), ds);
-      Exchange::from_vector(Exchange::kWeightsReady);
+      Exchange::from_vector(Exchange::kWeightsReady, step);
     }
   }
 

@@ -121,11 +121,17 @@ class Exchange {
   }
 
   // A signal leaves once the pipe has finished its writes. The cube core waits for both others.
-  __aicore__ static inline void from_cube(Flag flag) { CrossCoreSetFlag<2, PIPE_FIX>(flag); }
-  __aicore__ static inline void from_vector(Flag flag) { CrossCoreSetFlag<2, PIPE_MTE3>(flag); }
-  __aicore__ static inline void wait(Flag flag) { CrossCoreWaitFlag(flag); }
+  __aicore__ static inline void from_cube(Flag flag, int64_t step) {
+    CrossCoreSetFlag<2, PIPE_FIX>(id(flag, step));
+  }
+  __aicore__ static inline void from_vector(Flag flag, int64_t step) {
+    CrossCoreSetFlag<2, PIPE_MTE3>(id(flag, step));
+  }
+  __aicore__ static inline void wait(Flag flag, int64_t step) { CrossCoreWaitFlag(id(flag, step)); }
 
  private:
+  // CANN's guide forbids setting one id twice in a row, so alternate steps have their own.
+  __aicore__ static inline uint16_t id(Flag flag, int64_t step) { return 2 * flag + step % 2; }
   __aicore__ inline uint64_t start(int64_t step) const { return base_ + step % 2 * kStepBytes; }
 
   const uint64_t base_;

@@ -158,6 +158,11 @@ struct Kernel {
   }
   void mixed_unordered() { hand_over(!is_faulty, !is_faulty); }
   void mixed_deadlock() { hand_over(!is_faulty, true); }
+  void mixed_double_set() {
+    for (const uint16_t id : {0, is_faulty ? 0 : 1}) {
+      ASCEND_IS_AIC ? CrossCoreSetFlag<2, PIPE_FIX>(id) : CrossCoreWaitFlag(id);
+    }
+  }
   void mixed_small_products() {
     if ASCEND_IS_AIV
       return;
@@ -222,6 +227,7 @@ int main(int, char** argv) try {
                                                              K(stale_scalar),
                                                              K(mixed_unordered),
                                                              K(mixed_deadlock),
+                                                             K(mixed_double_set),
                                                              K(mixed_small_products),
                                                              K(mixed_wrong_core)};
   const std::string name = argv[1];

@@ -240,8 +240,8 @@ void set_cross_core_flag(pipe_t pipe, int id) {
   for (int other = 0; other < 3; ++other) {
     if ((other == kCube) == is_cube()) continue;
     auto& queue = cores[other].signals[running][id];
+    expect(queue.empty(), "a cross-core flag is set twice");
     queue.push_back(after_all_of(pipe));
-    expect(queue.size() <= 15, "more than 15 outstanding cross-core flags");
   }
   ++progress;
 }

@@ -41,6 +41,7 @@ REPORTS = {
     "stale_scalar": "stale",
     "mixed_unordered": "race between cores",
     "mixed_deadlock": "wait for each other",
+    "mixed_double_set": "set twice",
     "mixed_small_products": "M then M",
     "mixed_wrong_core": "no such memory",
 }
