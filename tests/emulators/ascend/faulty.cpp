@@ -172,6 +172,16 @@ struct Kernel {
     if (!is_faulty) PipeBarrier<PIPE_M>();
     Mmad(c, a, b, {16, 16, 16, false});
   }
+  void mixed_event_ids() {
+    if ASCEND_IS_AIV
+      return;
+    TQue<TPosition::A2, 1> queue;
+    pipe.InitBuffer(queue, 5 + is_faulty, 512);
+    for (int i = 0; i < 6; ++i) {
+      auto x = queue.AllocTensor<half>();
+      queue.FreeTensor(x);
+    }
+  }
   void mixed_wrong_core() {
     if (!is_faulty && ASCEND_IS_AIC) return;
     buffer();
@@ -229,6 +239,7 @@ int main(int, char** argv) try {
                                                              K(mixed_deadlock),
                                                              K(mixed_double_set),
                                                              K(mixed_small_products),
+                                                             K(mixed_event_ids),
                                                              K(mixed_wrong_core)};
   const std::string name = argv[1];
   is_faulty = argv[2][0] == '1';

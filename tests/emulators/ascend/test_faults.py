@@ -43,6 +43,7 @@ REPORTS = {
     "mixed_deadlock": "wait for each other",
     "mixed_double_set": "set twice",
     "mixed_small_products": "M then M",
+    "mixed_event_ids": "no event id is left",
     "mixed_wrong_core": "no such memory",
 }
 

@@ -179,6 +179,8 @@ class TPipe {
   TPipe() {
     npu::expect(!npu::current_pipe(), "a second TPipe");
     npu::current_pipe() = this;
+    // On a cube core it keeps three of the ids that free the buffers of L0A and L0B.
+    for (int i = 0; npu::is_cube() && i < 3; ++i) npu::free_event(PIPE_M, PIPE_MTE1, true);
   }
   ~TPipe() {
     for (npu::Queue& queue : queues_) {
