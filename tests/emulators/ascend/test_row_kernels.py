@@ -33,6 +33,18 @@ def test_layer_norm_in_full_and_short_tiles(on_two_cores, width, dtype):
     probe(InProcess(on_two_cores), sample, dtype)
 
 
+@pytest.mark.parametrize("width", [5, 768, 4200])
+def test_constant_row_without_epsilon_spoils_only_itself(on_two_cores, width):
+    x = np.random.default_rng(0).standard_normal((6, width)).astype(np.float32)
+    x[1] = 3
+    y = np.zeros_like(x)
+    assert launch(on_two_cores, "LayerNorm", x, None, None, 0.0, y) == 0
+    assert np.isnan(y[1]).all()  # 0 / 0, as in the formula.
+    rest = np.delete(x, 1, axis=0).astype(np.float64)
+    want = (rest - rest.mean(1, keepdims=True)) / rest.std(1, keepdims=True)
+    np.testing.assert_allclose(np.delete(y, 1, axis=0), want, atol=1e-5)
+
+
 def test_gelu_of_every_float16(on_two_cores):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
     y = np.zeros_like(x)
