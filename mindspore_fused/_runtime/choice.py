@@ -31,7 +31,7 @@ _policies: dict[object, str] = {}  # One for each open block. The latest holds.
 def use_backend(name: str) -> Iterator[None]:
     """Chooses how ops run inside a `with` block, in every thread of the process.
 
-    "auto" takes a kernel where there is one, "native" raises rather than falls back, and
+    "auto" takes a vendor's op or our kernel where there is one, "native" our kernel or raises, and
     "fallback" uses MindSpore's own ops. Compiled code keeps the choice it was compiled under.
     """
     if name not in POLICIES:
