@@ -70,6 +70,7 @@ class Launcher : public Base {
  public:
   std::vector<KernelAttr> GetOpSupport() override { return {KernelAttr().AddSkipCheckAttr(true)}; }
   bool Init(const KernelTensors&, const KernelTensors&) override { return true; }
+  void set_fullname(const std::string&) override {}  // Ascend calls it, and the base's throws.
 
   int Resize(const KernelTensors& in, const KernelTensors& out) override {
     const int status = Base::Resize(in, out);
