@@ -20,8 +20,9 @@ def builder(sources: Path, build: Path, device: str) -> ops.CustomOpBuilder:
         [str(sources / "ascend" / "glue" / name) for name in ("eager.cpp", "graph.cpp")],
         backend=device,
         include_paths=[str(sources)],
-        # MindSpore's headers would bury an error under their warnings.
-        cflags="-w" if device == "CPU" else "-w -DMSF_FOR_NPU",
+        # MindSpore's headers would bury an error under their warnings. CUSTOM_ASCEND_OP only makes
+        # them include CANN's, which the glue has no use for.
+        cflags="-w" if device == "CPU" else "-w -DMSF_FOR_NPU -UCUSTOM_ASCEND_OP",
         ldflags=_KERNEL_REGISTRIES[device],
         build_dir=str(build),
     )
