@@ -9,7 +9,6 @@ import shutil
 import sys
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.kernel import Kernel, Op
 from mindspore_fused._runtime.libraries import PACKAGE, Unavailable, warn_of_fallback
 from mindspore_fused._runtime.private_apis import custom_vjp, type_to_type_id
+from mindspore_fused._runtime.scalars import scalar_tensor
 from mindspore_fused._runtime.staging import is_eager, staged, symbol_for, symbols
 
 # No check can run by itself here: a graph cannot be compiled while another one is.
@@ -81,11 +81,7 @@ def _no_gradient(*_: Any) -> Any:
     raise RuntimeError('this kernel has no gradient: take it under use_backend("fallback")')
 
 
-@staged
-@lru_cache(maxsize=256, typed=True)
-def _on_device(number: float) -> Tensor:
-    return Tensor(number, ms.int64 if isinstance(number, int) else ms.float32)
-
+_on_device = staged(scalar_tensor)
 
 Runs = tuple[tuple[int, int], ...]
 
