@@ -152,6 +152,8 @@ def _products(
     axes: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: Any, causal: int
 ) -> Tensor:
     q, k, v = [heads_first(t, axes) for t in (q, k, v)]
+    if scale is None:  # A graph cannot make a bfloat16 Tensor of the size.
+        scale = ops.rsqrt(ops.scalar_to_tensor(q.shape[3], ms.float32))
     scores = scores_of(q, k, scale)
     if mask is None and bias is None and causal == NOT_CAUSAL:
         return in_layout(weighted_sum(ops.softmax(scores), v), axes)
