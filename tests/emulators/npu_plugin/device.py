@@ -13,6 +13,7 @@ from mindspore_fused._runtime import ascend, ascend_glue, devices
 from tests.processes import ROOT
 
 ms.set_device("Ascend")
+ms.set_context(mode=ms.GRAPH_MODE)  # The mode in which loading the glue can go wrong.
 
 _HOME = Path(os.environ["ASCEND_HOME_PATH"])
 _BUILD = _HOME.with_name("glue")
@@ -22,6 +23,7 @@ backend = devices.loaded["Ascend"] = ascend.AscendBackend(
 )
 backend.library.Emulate(24, ctypes.c_int64(2**62))
 backend.record_graphs(have_passed=True)
+ms.set_context(mode=ms.PYNATIVE_MODE)
 
 _take_log = ctypes.CDLL(str(_HOME / "lib64" / "libascendcl.so")).TakeLog
 _take_log.restype = ctypes.c_char_p
