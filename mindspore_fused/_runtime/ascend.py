@@ -34,6 +34,8 @@ class AscendBackend(Backend):
 
     def __init__(self, name: str, path: Path, glue: Any, graph_stamp: Path) -> None:
         """`graph_stamp` is a file that exists once compiled calls have passed on the device."""
+        # CANN registers the kernels as their library is opened, so the device must be up by then.
+        mint.empty(1, device=ms.get_current_device().device_target).data_ptr()
         super().__init__(name, path)
         glue.open_library(str(path))
         self._glue, self._graph_stamp, self._is_trying_graphs = glue, graph_stamp, False

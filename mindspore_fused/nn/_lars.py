@@ -15,6 +15,7 @@ from mindspore_fused.nn._optimizer_wrapper import OptimizerWrapper, without_deca
 from mindspore_fused.nn._state import require_whole_weights
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._copy import copy_into
+from mindspore_fused.ops._global_norm import global_norm
 from mindspore_fused.ops._lars import lars_flags, lars_scale, lars_step
 
 
@@ -71,10 +72,11 @@ class LARS(OptimizerWrapper):
 
     def _sgd_dampening(self) -> Any:
         """SGD does not dampen its first step, marked by ones in `stat`. This clears them."""
-        is_first = self.opt.stat[self._smallest].reshape(-1)[0].astype(ms.float32)
+        # Not one of its elements, which would be a view of what the copy writes as it runs.
+        is_first = global_norm((self.opt.stat[self._smallest],))
         dampening = 0.0
         if self.opt.dampening != 0:
-            dampening = self.opt.dampening * (1 - is_first) * ops.sign(self.opt.momentum)
+            dampening = self.opt.dampening * (1 - ops.sign(is_first)) * ops.sign(self.opt.momentum)
         copy_into(self.opt.stat, self.opt.accum, is_first)  # `accum` is still zero then.
         return dampening
 

@@ -57,19 +57,20 @@ def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
 
 
 def _is_16_bit_work(query: Any, key: Any) -> bool:
+    """A graph must know the head size, which gives the scale."""
     has_scores = all(len(t.shape) == 4 and 0 not in t.shape for t in (query, key))
-    return has_scores and query.dtype in (ms.float16, ms.bfloat16)
+    return has_scores and query.shape[3] > 0 and query.dtype in (ms.float16, ms.bfloat16)
 
 
 def _gets_tensor_cores(head_size: int) -> bool:
     """In our CUDA kernels, by `with_math` of csrc/cuda/attention_tile.cuh."""
-    return 0 < head_size <= 128 and head_size % 8 == 0 and is_ampere_or_newer()
+    return head_size <= 128 and head_size % 8 == 0 and is_ampere_or_newer()
 
 
 def _is_within_flash(axes: Shape, query: Shape, key: Shape) -> bool:
-    """Its documented limits. A graph must know the heads and their size, which are settings."""
+    """Its documented limits. A graph must know the count of heads, which is a setting."""
     batch, heads, queries = (query[axis] for axis in axes)
-    has_heads = 0 < heads <= 256 and 0 < query[3] <= 512 and query[3] % 16 == 0
+    has_heads = 0 < heads <= 256 and query[3] <= 512 and query[3] % 16 == 0
     return has_heads and batch <= 2048 and max(queries, key[axes[2]]) <= 512 * 1024
 
 
@@ -152,9 +153,7 @@ def _products(
     axes: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: Any, causal: int
 ) -> Tensor:
     q, k, v = [heads_first(t, axes) for t in (q, k, v)]
-    if scale is None:  # A graph cannot make a bfloat16 Tensor of the size.
-        scale = ops.rsqrt(ops.scalar_to_tensor(q.shape[3], ms.float32))
-    scores = scores_of(q, k, scale)
+    scores = scores_of(q, k, q.shape[3] ** -0.5 if scale is None else scale)
     if mask is None and bias is None and causal == NOT_CAUSAL:
         return in_layout(weighted_sum(ops.softmax(scores), v), axes)
     shift, has_no_key = _shift(mask, bias, causal, q.shape[2], k.shape[2])

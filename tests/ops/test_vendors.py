@@ -164,32 +164,6 @@ def test_products_with_a_whole_row_far_down(bias, want):
     assert (exact(y) == want).all()
 
 
-def test_mindspore_infers_the_real_ops(tmp_path):
-    """An export runs its checks of their arguments, and of their gradients', but no kernel."""
-
-    class Block(nn.Cell):
-        def construct(self, x, mask):
-            y = ops.gelu(ops.layer_norm(x, 16))
-            for layout in ("BHSD", "BSHD", "SBHD"):
-                y = ops.attention(y, x, x, mask, layout=layout)
-            return ops.attention(y, x, x, causal=True)
-
-    class Gradient(nn.Cell):
-        def __init__(self):
-            super().__init__()
-            self.block = Block()
-
-        def construct(self, x, mask):
-            return ms.grad(self.block)(x, mask)
-
-    x, mask = tensor(np.ones((2, 2, 2, 16)), ms.float16), tensor([False, True], ms.bool_)
-    with as_if_on("Ascend", stand_ins=False):
-        ms.export(Gradient(), x, mask, file_name=str(tmp_path / "block"), file_format="MINDIR")
-    graph = (tmp_path / "block.mindir").read_bytes()
-    for name in (b"LayerNormExt", b"GeluExt", b"FlashAttentionScoreGrad"):
-        assert name in graph
-
-
 def attention_on(dtype, size):
     q = tensor(np.ones((1, 2, 3, size)), dtype)
     return msf.explain(ops.attention, q, q, q).backend

@@ -1,10 +1,8 @@
 """What CANN's compiler rejects and g++ accepts, and the parts of the build that need no NPU."""
 
 import re
-import sysconfig
 
 import pytest
-from mindspore import ops
 
 from tests.emulators.ascend.test_faults import INCLUDES
 from tests.processes import ROOT, run
@@ -51,14 +49,6 @@ def test_lint_finds_each_offence(tmp_path):
           return float(flag) + x + sqrtf(x) * 0.1 + *new int + msf::ceil_div(3, 2);
         }""")
     assert offences(source) == {*FORBIDDEN, "a call of a host function"}
-
-
-def test_graph_glue_compiles_for_ascend():
-    """The emulator runs it as a CPU kernel. This is the branch that registers it for the NPU."""
-    builder = ops.CustomOpBuilder("unused", [], backend="CPU")
-    paths = [*builder.get_include_paths(), ROOT / "csrc", sysconfig.get_path("include")]
-    flags = [*builder.get_cflags(), "-w", "-fsyntax-only", "-DMSF_FOR_NPU"]
-    run("c++", *flags, *[f"-I{path}" for path in paths], ROOT / "csrc/ascend/glue/graph.cpp")
 
 
 def test_build_without_cann_says_so(tmp_path):

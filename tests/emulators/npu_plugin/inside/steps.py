@@ -68,3 +68,12 @@ def test_lars(compiled):
     for _ in range(STEPS + 1):
         want = reference.lars(want[0], exact(grad), want[1], 0.5, weight_decay=0.1)
     assert_close(weight, want[0])
+
+
+def test_lars_over_sgd_clears_the_marks_of_its_first_step():
+    """They are also the condition of that copy, which many cores read."""
+    weights = [parameter(RNG.normal(size=size)) for size in (40, 20000)]
+    sgd = nn.SGD(weights, 0.5, 0.9)
+    with npu.running("Copy", "LarsUpdate"):
+        msf.nn.LARS(sgd)(tuple(normal(RNG, w.shape) for w in weights))
+    assert not any(exact(stat).any() for stat in sgd.stat)
