@@ -88,11 +88,11 @@ class AotBackend(Backend):
         if kernel.signature.has_lists:  # Else a graph takes one length's bprop for another's.
             op.add_prim_attr("list_length", kernel.length)
         if kernel.writes:
-            _declare_writes(op, kernel.writes)
+            declare_writes(op, kernel.writes)
         return op
 
 
-def _declare_writes(op: ops.Custom, writes: tuple[bool, ...]) -> None:
+def declare_writes(op: ops.Primitive, writes: Sequence[bool]) -> None:
     # Without the attribute a graph drops or reorders the op. Without the signatures it writes to
     # a cast copy under `to_float`.
     op.add_prim_attr("side_effect_mem", True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from mindspore import ops
 
-from mindspore_fused._runtime.private_apis import SignatureAccess, make_signature
+from mindspore_fused._runtime.aot import declare_writes
 
 _KERNEL_REGISTRIES = {"CPU": "-lmindspore_cpu", "Ascend": "-lmindspore_ops_ascend"}
 
@@ -47,8 +47,5 @@ def graph_op(glue: Any, targets: int, sources: int) -> ops.Primitive:
     """
     op = ops.Primitive(glue.define_op(targets, sources))
     if targets:
-        op.add_prim_attr("side_effect_mem", True)
-        read, write = SignatureAccess.RW_READ, SignatureAccess.RW_WRITE
-        accesses = [read, *[write] * targets, *[read] * sources]
-        op.set_signatures(tuple(make_signature(f"x{i}", a) for i, a in enumerate(accesses)))
+        declare_writes(op, [False, *[True] * targets, *[False] * sources])
     return op

@@ -1,4 +1,4 @@
-"""Attention on a device's own 16-bit ops. As in our kernels, a query with no key gives zeros."""
+"""Attention on a device's own ops, in the inputs' dtype. A query with no key gives zeros."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from mindspore_fused.ops._attention_fallback import (
     weighted_sum,
 )
 from mindspore_fused.ops._checks import Shape
-from mindspore_fused.ops._precision import cast, scalar_as
+from mindspore_fused.ops._precision import cast, compute_dtype, scalar_as
 
 
 def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
@@ -36,17 +36,18 @@ def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
 
     def fits_flash(q: Any, k: Any, v: Any, mask: Any, bias: Any) -> bool:
         # It would scale a bias along with the scores, and promises it no gradient.
-        return bias is None and _is_16_bit_work(q, k) and _is_within_flash(axes, q.shape, k.shape)
+        is_plain = bias is None and q.dtype in (ms.float16, ms.bfloat16)
+        return is_plain and _has_scores(q, k) and _is_within_flash(axes, q.shape, k.shape)
 
     def fits_products(q: Any, k: Any, v: Any, mask: Any, bias: Any) -> bool:
-        return _is_16_bit_work(q, k) and (bias is None or bias.dtype != ms.float64)
+        return _has_scores(q, k) and compute_dtype(q, bias) == ms.float32
 
     def beats_plain_cores(q: Any, k: Any, *rest: Any) -> bool:
         # MindSpore has no bfloat16 product on a GPU.
         is_possible = q.dtype == ms.float16 and fits_products(q, k, *rest)
         return is_possible and not _gets_tensor_cores(q.shape[3])
 
-    name = "MindSpore's 16-bit products and softmax"
+    name = "MindSpore's products and softmax"
     return {
         "Ascend": [
             Vendor("flash_attention_score", flash, fits_flash),
@@ -56,10 +57,9 @@ def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
     }
 
 
-def _is_16_bit_work(query: Any, key: Any) -> bool:
-    """A graph must know the head size, which gives the scale."""
-    has_scores = all(len(t.shape) == 4 and 0 not in t.shape for t in (query, key))
-    return has_scores and query.shape[3] > 0 and query.dtype in (ms.float16, ms.bfloat16)
+def _has_scores(query: Any, key: Any) -> bool:
+    """A graph must also know the head size, which gives the scale."""
+    return all(len(t.shape) == 4 and 0 not in t.shape for t in (query, key)) and query.shape[3] > 0
 
 
 def _gets_tensor_cores(head_size: int) -> bool:

@@ -79,14 +79,16 @@ def test_layer_norm_and_gelu(compiled, dtypes):
     assert calls[:3] == ["layer_norm", "layer_norm", "gelu"]
 
 
-def check_attention(rng, lengths, mask_axes, bias_axes, compiled=lambda f: f, size=16, **options):
+def check_attention(
+    rng, lengths, mask_axes, bias_axes, compiled=lambda f: f, size=16, dtype=ms.float16, **options
+):
     """Axes are those of the scores that a mask or a bias does not broadcast along."""
     sizes = {"B": 2, "H": 4, "Q": lengths[0], "K": lengths[1], "1": 1}
     layout, causal, scale = options["layout"], options["causal"], options.get("scale")
 
     def operand(heads, length):
         shape = [{"B": 2, "H": heads, "S": length, "D": size}[axis] for axis in layout]
-        return normal(rng, shape, ms.float16)
+        return normal(rng, shape, dtype)
 
     q, k, v = operand(4, lengths[0]), operand(2, lengths[1]), operand(2, lengths[1])
     mask = bias = None
@@ -150,10 +152,12 @@ def test_products_where_flash_does_not_fit(rng, lengths, mask_axes, bias_axes, o
     assert (found.backend, calls) == ("vendor", [])
 
 
-def test_products_in_a_graph(compiled):
+@pytest.mark.parametrize("dtype", [ms.float16, ms.float32], ids=str)
+def test_products_in_a_graph(compiled, dtype):
     rng, options = np.random.default_rng(0), {"causal": "bottom_right", "layout": "BSHD"}
     with as_if_on("Ascend"):
-        assert "products" in check_attention(rng, (7, 3), "B11K", "HQK", compiled, **options).reason
+        found = check_attention(rng, (7, 3), "B11K", "HQK", compiled, dtype=dtype, **options)
+    assert "products" in found.reason
 
 
 @pytest.mark.parametrize(("bias", "want"), [(-65504, 2), (-np.inf, 0)])
@@ -176,7 +180,8 @@ def test_what_stays_ours_on_ascend(target):
         assert attention_on(ms.float16, 64) == msf.explain(ops.gelu, x).backend == target.name
         with msf.use_backend("auto"):
             assert attention_on(ms.float16, 64) == msf.explain(ops.gelu, x).backend == "vendor"
-            assert attention_on(ms.float32, 64) == "fallback"
+            assert attention_on(ms.float32, 64) == "vendor"
+            assert attention_on(ms.float64, 64) == "fallback"
             assert msf.explain(ops.gelu, x.double()).backend == "fallback"
             assert msf.explain(ops.ema_update, shadows, [x], 0.5).backend == target.name
             assert msf.explain(ops.clip_by_global_norm, [x]).backend == target.name
