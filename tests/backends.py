@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from unittest import mock
 
 import mindspore as ms
@@ -89,18 +89,25 @@ class EmulatedCuda(Emulated):
         return head_size <= 128
 
 
+_GLUE_BUILD = ROOT / "build" / f"glue-{_VERSIONS}"
+
+
+@cache
+def _glue_on_cpu():
+    module = ascend_glue.load(ROOT / "csrc", _GLUE_BUILD, "CPU")
+
+    # On Ascend every op waits its turn in the launch queue. CPU ops go round it.
+    def launch(*args):
+        module.launch(*args)
+        _pynative_executor.sync()
+
+    return mock.Mock(wraps=module, launch=launch)
+
+
 class EmulatedAscend(Emulated):
     def _make_backend(self):
-        build = ROOT / "build" / f"glue-{_VERSIONS}"
-        module = ascend_glue.load(ROOT / "csrc", build, "CPU")
-
-        # On Ascend every op waits its turn in the launch queue. CPU ops go round it.
-        def launch(*args):
-            module.launch(*args)
-            _pynative_executor.sync()
-
-        glue = mock.Mock(wraps=module, launch=launch)
-        backend = ascend.AscendBackend(self.name, built("msf_ascend_emulated"), glue, build / "ok")
+        path, stamp = built("msf_ascend_emulated"), _GLUE_BUILD / "graphs_passed"
+        backend = ascend.AscendBackend(self.name, path, _glue_on_cpu(), stamp)
         backend.record_graphs(have_passed=True)
         return backend
 

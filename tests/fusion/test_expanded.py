@@ -36,7 +36,7 @@ def test_recognised(mode, make, kernel):
     ms.set_context(mode=mode)
     report = msf.fuse(cell)
     assert (list(report.fused), report.skipped) == ([""], {})
-    with BEST_CPU.running(kernel, f"{kernel}Grad"):
+    with BEST_CPU.running(kernel, "Affine" * bool(dweights) + f"{kernel}Grad"):
         got, (got_dx, got_dweights) = ms.value_and_grad(weighted, 0, cell.trainable_params())(X)
         assert_all_close([got, got_dx, *got_dweights], exact([out, dx, *dweights]), arithmetic=2e-5)
 

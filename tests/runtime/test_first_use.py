@@ -70,5 +70,5 @@ def test_unbuilt_kernels_name_the_cure(monkeypatch, tmp_path, device, module):
     monkeypatch.setattr(devices, "loaded", {})
     cure = f"MINDSPORE_FUSED_{module.__name__.rpartition('.')[2].upper()}=1"
     with pytest.warns(RuntimeWarning, match=cure):
-        assert_close(msf.ops.gelu(tensor([20])), [20])
-    assert cure in msf.explain(msf.ops.gelu, tensor([20])).reason
+        assert_close(msf.ops.global_norm([tensor([3, 4])]), 5)
+    assert cure in msf.explain(msf.ops.global_norm, [tensor([3, 4])]).reason
