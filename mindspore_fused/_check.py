@@ -103,6 +103,8 @@ def run() -> bool:
             f"No kernel ran: {cause or 'the backend refused every call'}. "
             "To check the fallback alone, set MINDSPORE_FUSED_BACKEND=fallback"
         )
+    if backend and backend.why_no_graphs():
+        problems.append("Compiled code will not take the kernels until all its kernel rows pass")
     for problem in problems:
         print(problem)
     return passed == len(rows) and not problems

@@ -27,6 +27,11 @@ from mindspore_fused._runtime.staging import is_eager, staged, symbol_for, symbo
 
 # No check can run by itself here: a graph cannot be compiled while another one is.
 _UNTRIED = "compiled code has not passed a check on this NPU. Run `mindspore-fused check` once"
+_UNDER_GE = 'jit_level="O2" compiles for GE, which cannot launch the kernels. Use O0 or O1'
+
+
+def is_compiling_for_ge() -> bool:
+    return not is_eager() and ms.context.get_jit_config().get("jit_level") == "O2"
 
 
 class AscendBackend(Backend):
@@ -43,10 +48,12 @@ class AscendBackend(Backend):
     def refusal(self, kernel: Signature, tensors: Sequence[Any]) -> str | None:
         if (reason := super().refusal(kernel, tensors)) or is_eager():
             return reason
-        if not (self._is_trying_graphs or self._graph_stamp.exists()):
-            warn_of_fallback(_UNTRIED)
-            return _UNTRIED
-        return None
+        if reason := _UNDER_GE if is_compiling_for_ge() else self.why_no_graphs():
+            warn_of_fallback(reason)
+        return reason
+
+    def why_no_graphs(self) -> str | None:
+        return None if self._is_trying_graphs or self._graph_stamp.exists() else _UNTRIED
 
     @contextmanager
     def trying_graphs(self) -> Iterator[None]:
@@ -158,8 +165,11 @@ def load() -> AscendBackend:
     if not shutil.which("ninja"):
         raise Unavailable("compiling the Ascend glue needs Ninja: pip install ninja")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    key = f"{PACKAGE} {path.stat().st_mtime} {ms.__version__} {sys.version}"
+    cann = os.path.realpath(os.environ.get("ASCEND_OPP_PATH", "/"))  # It leads to one version.
+    key = f"{PACKAGE} {path.stat().st_mtime} {ms.__version__} {sys.version} {cann}"
     build = cache / "mindspore_fused" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    if not any(build.glob("*.so")):
+        print("mindspore_fused compiles its Ascend glue once: a minute or two", file=sys.stderr)
     try:
         glue = ascend_glue.load(PACKAGE / "csrc", build, "Ascend")
         return AscendBackend("ascend", path, glue, build / "graphs_passed")

@@ -61,8 +61,12 @@ class Backend(ABC):
         """The same for a graph's call on these tensors."""
         return self.bind(kernel)
 
+    def why_no_graphs(self) -> str | None:
+        """A backend may keep out of compiled code until that has passed a check."""
+        return None
+
     def trying_graphs(self) -> AbstractContextManager[None]:
-        """For a backend that keeps out of graphs until they have passed a check: lets it run."""
+        """Lets that check run."""
         return nullcontext()
 
     def record_graphs(self, have_passed: bool) -> None:  # noqa: B027 (most keep no record)

@@ -125,7 +125,9 @@ def _explanation(kernel: Kernel, decision: Backend | Vendor | str) -> Explanatio
     if isinstance(decision, Backend):
         return Explanation(decision.name, f"its {kernel.name} kernel fits the call")
     if isinstance(decision, Vendor):
-        reason = f'"auto" takes {decision.name} on this device, and "native" our kernel'
+        reason = (
+            f'"auto" takes {decision.name} on this device: no kernel of ours is known to be faster'
+        )
         return Explanation("vendor", reason)
     return Explanation("fallback", decision)
 

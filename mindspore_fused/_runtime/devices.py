@@ -34,11 +34,11 @@ def is_on_ascend() -> bool:
 
 
 def runs_vendor_ops() -> bool:
-    """Ascend's chips before Atlas A2 lack some, and GE, which O2 selects, runs no `mint` op."""
+    """Ascend's chips before Atlas A2 lack some, and GE runs no `mint` op."""
     if not is_on_ascend():
         return True
     is_old = ascend_chip() in ("ascend910", "ascend310p", "ascend310b")
-    return not is_old and ms.context.get_jit_config().get("jit_level") != "O2"
+    return not is_old and not ascend.is_compiling_for_ge()
 
 
 @cache

@@ -58,6 +58,9 @@ def backends() -> dict[str, str]:
         else backend.name
         for device, backend in found.items()
     }
+    for device, backend in found.items():
+        if isinstance(backend, Backend) and (reason := backend.why_no_graphs()):
+            lines[f"{device} kernels"] += f", for eager calls only: {reason}"
     if isinstance(found["CPU"], Backend):
         lines["CPU kernels"] += f" (this processor can run {', '.join(cpu.instruction_sets())})"
     return lines

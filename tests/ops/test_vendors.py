@@ -187,13 +187,10 @@ def test_what_stays_ours_on_ascend(target):
             assert msf.explain(ops.clip_by_global_norm, [x]).backend == target.name
 
 
-def test_older_npus_and_ge_lack_them(monkeypatch):
+def test_older_npus_lack_them(monkeypatch):
     with as_if_on("Ascend"):
         assert attention_on(ms.float16, 64) == "vendor"
-        with monkeypatch.context() as patch:
-            patch.setattr(devices, "ascend_chip", lambda: "ascend910")
-            assert attention_on(ms.float16, 64) == "fallback"
-        monkeypatch.setattr(ms.context, "get_jit_config", lambda: {"jit_level": "O2"})
+        monkeypatch.setattr(devices, "ascend_chip", lambda: "ascend910")
         assert attention_on(ms.float16, 64) == "fallback"
 
 

@@ -5,11 +5,11 @@ import pytest
 
 import mindspore_fused as msf
 from mindspore_fused import _check, cli
-from mindspore_fused._runtime import dispatch, is_eager, libraries
+from mindspore_fused._runtime import dispatch, is_eager, libraries, machine
 from mindspore_fused.benchmark import workloads
 from mindspore_fused.ops import _gelu
 from tests.backends import ASCEND
-from tests.emulators.vendor_ops import as_if_on
+from tests.emulators.vendor_ops import as_if_on, calls
 from tests.numeric import assert_close, tensor
 from tests.ops.test_modes import fresh
 
@@ -35,21 +35,24 @@ def launches_of(function):
 
 
 def test_check_opens_them():
+    assert "eager calls only" in machine.backends()["CPU kernels"]
     assert launches_of(norm) == 1
     with pytest.warns(RuntimeWarning, match="mindspore-fused check"):
         assert launches_of(ms.jit(fresh(norm))) == 0
     assert cli.main(["check"]) == 0
     assert launches_of(ms.jit(fresh(norm))) == 1
+    assert "eager" not in machine.backends()["CPU kernels"]
 
 
 @pytest.mark.filterwarnings("ignore:mindspore_fused runs on")
-def test_a_wrong_compiled_result_closes_them(monkeypatch):
+def test_a_wrong_compiled_result_closes_them(monkeypatch, capsys):
     def wrong_in_a_graph(*args):
         return dispatch(*args) if is_eager() else dispatch(*args) * 2
 
     ASCEND.backend.record_graphs(have_passed=True)
     monkeypatch.setattr(_gelu, "dispatch", wrong_in_a_graph)
     assert cli.main(["check"]) == 1
+    assert "Compiled code will not take" in capsys.readouterr().out
     assert launches_of(ms.jit(fresh(norm))) == 0
 
 
@@ -64,3 +67,15 @@ def test_check_and_bench_run_ours_beside_the_vendors(capsys):
         assert cli.main(["bench", *options, "--modes", "compiled"]) == 0
     assert ASCEND.backend.launches("Gelu") > before
     assert "over vendor" in capsys.readouterr().out
+
+
+def test_a_graph_for_ge_gets_neither_ours_nor_the_vendors(monkeypatch):
+    def gelu(x):
+        return msf.ops.gelu(x)
+
+    ASCEND.backend.record_graphs(have_passed=True)
+    monkeypatch.setattr(ms.context, "get_jit_config", lambda: {"jit_level": "O2"})
+    before = ASCEND.backend.launches("Gelu")
+    with as_if_on("Ascend", ASCEND), pytest.warns(RuntimeWarning, match="GE"):
+        assert_close(ms.jit(gelu)(tensor([20])), [20])
+    assert (calls, ASCEND.backend.launches("Gelu")) == ([], before)
