@@ -34,7 +34,7 @@ def is_on_ascend() -> bool:
 
 
 def runs_vendor_ops() -> bool:
-    """Ascend's chips before Atlas A2 lack some, and GE runs no `mint` op."""
+    """Ascend's chips before Atlas A2 lack some, and `mint` is not meant for GE."""
     if not is_on_ascend():
         return True
     is_old = ascend_chip() in ("ascend910", "ascend310p", "ascend310b")

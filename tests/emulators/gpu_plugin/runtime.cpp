@@ -153,4 +153,15 @@ int cudaStreamSynchronize(void*) { return count(kWaits); }
 int cudaEventSynchronize(void*) { return count(kWaits); }
 int cuStreamSynchronize(void*) { return count(kWaits); }
 
+// Left unset, these sizes would be whatever the stack held, and MindSpore allocates them.
+static int some_bytes(size_t* bytes) { return *bytes = 1 << 20, 0; }
+int cudnnGetTensorSizeInBytes(void*, size_t* bytes) { return some_bytes(bytes); }
+int cudnnGetFilterSizeInBytes(void*, size_t* bytes) { return some_bytes(bytes); }
+int cudnnGetReductionIndicesSize(void*, void*, void*, void*, size_t* bytes) {
+  return some_bytes(bytes);
+}
+int cudnnGetReductionWorkspaceSize(void*, void*, void*, void*, size_t* bytes) {
+  return some_bytes(bytes);
+}
+
 }  // extern "C"
