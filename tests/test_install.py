@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import tarfile
+import tempfile
 import zipfile
 from functools import partial
 
@@ -24,7 +25,10 @@ def copy_working_tree(destination):
 class Sandbox:
     def __init__(self, home):
         self.home, self.bin, self.source = home, home / "venv" / "bin", home / "source"
-        self.run = partial(run, cwd=home, MINDSPORE_FUSED_CUDA="0")
+        # pip builds in temporary folders, whose names a compiler cache must overlook.
+        self.run = partial(
+            run, cwd=home, MINDSPORE_FUSED_CUDA="0", CCACHE_BASEDIR=tempfile.gettempdir()
+        )
         self.run(sys.executable, "-m", "venv", "venv")
         self.run(self.bin / "pip", "install", "build")
         copy_working_tree(self.source)
