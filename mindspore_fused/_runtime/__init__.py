@@ -4,10 +4,14 @@ from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
 from mindspore_fused._runtime.autograd import is_constant, is_tracing, no_gradient
 from mindspore_fused._runtime.cells import (
     Layout,
+    bookkeeping,
     can_bypass,
+    copy_cell,
     forget_graphs,
     is_persistent,
+    is_wrapped,
     set_class,
+    share_forward_hooks,
 )
 from mindspore_fused._runtime.choice import (
     Choice,
@@ -21,6 +25,7 @@ from mindspore_fused._runtime.choice import (
 )
 from mindspore_fused._runtime.devices import is_ampere_or_newer, is_on_ascend, is_on_cpu
 from mindspore_fused._runtime.exports import is_for_onnx
+from mindspore_fused._runtime.front_end import aside, mind_ir
 from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
 from mindspore_fused._runtime.staging import (
@@ -46,9 +51,12 @@ __all__ = [
     "TensorSpec",
     "Vendor",
     "addresses",
+    "aside",
+    "bookkeeping",
     "can_bypass",
     "choose",
     "compiling",
+    "copy_cell",
     "count_of",
     "dispatch",
     "dispatch_lists",
@@ -66,10 +74,13 @@ __all__ = [
     "is_on_cpu",
     "is_persistent",
     "is_tracing",
+    "is_wrapped",
     "leaf_for_rewriting",
+    "mind_ir",
     "no_gradient",
     "set_class",
     "shape_check",
+    "share_forward_hooks",
     "staged",
     "takes_vendors",
     "uninterrupted",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import gc
 import inspect
 import time
+from functools import cache
 from operator import is_
-from typing import Any
+from typing import Any, Callable
 
-from mindspore import nn
+from mindspore import float16, nn
 
 from mindspore_fused._runtime.private_apis import recompute_generator
 
@@ -22,13 +23,39 @@ _AROUND_A_CALL = (
     "_saved_tensors_pack_hook",
     "has_bprop",
 )
+_MEMBER_TABLES = ("_params", "_params_list", "_buffers", "_cells")
+
+
+def is_wrapped(cell: nn.Cell) -> bool:
+    """Whether calling it does more than run its class's `construct`."""
+    return "construct" in vars(cell) or any(getattr(cell, name, None) for name in _AROUND_A_CALL)
 
 
 def can_bypass(child: nn.Cell, parent: nn.Cell) -> bool:
     """Whether calling `child` does no more than run its class's `construct` as part of `parent`."""
-    is_wrapped = any(getattr(child, name, None) for name in _AROUND_A_CALL)
-    is_same_precision = child.mixed_precision_type == parent.mixed_precision_type
-    return is_same_precision and not is_wrapped and "construct" not in vars(child)
+    return child.mixed_precision_type == parent.mixed_precision_type and not is_wrapped(child)
+
+
+@cache
+def bookkeeping() -> frozenset[str]:
+    """The attributes that MindSpore gives every Cell."""
+    return frozenset(vars(nn.Cell().to_float(float16)))
+
+
+def copy_cell(cell: nn.Cell, new_class: Any, convert: Callable[[str, Any], Any]) -> nn.Cell:
+    """A new Cell with `convert(name, member)` for each member. It has no flags and no hooks."""
+    twin = new_class.__new__(new_class)
+    nn.Cell.__init__(twin, auto_prefix=False)
+    own = {name: value for name, value in vars(cell).items() if name not in bookkeeping()}
+    tables = [(vars(twin), own)]
+    tables += [(vars(twin)[table], vars(cell)[table]) for table in _MEMBER_TABLES]
+    for new, old in tables:
+        new.update({name: convert(name, value) for name, value in old.items()})
+    return twin
+
+
+def share_forward_hooks(cell: nn.Cell, twin: nn.Cell) -> None:
+    vars(twin).update({name: vars(cell)[name] for name in bookkeeping() if "_forward_" in name})
 
 
 def is_persistent(cell: nn.Cell, buffer_name: str) -> bool:

@@ -68,3 +68,7 @@ Grad = _find("ops.composite.base:_Grad")
 # Nothing public says that a graph is for an export, or keeps the next export from reusing it.
 compile_cell = _find("nn.cell:_cell_graph_executor.compile")
 graph_names_by_cell = _find("nn.cell:cells_compile_cache")
+
+# For `fuse`. The public `export` would write every weight to a file.
+graph_as_bytes = _find("nn.cell:_cell_graph_executor._get_func_graph_proto")
+ModelProto = _find("train.mind_ir_pb2:ModelProto")

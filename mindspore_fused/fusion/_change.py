@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Union
 
+from mindspore import nn
+
 from mindspore_fused._runtime import leaf_for_rewriting
+
+SKIPS_DROPOUT = "_fused_skips_dropout"
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,6 @@ class Change:
     description: str
     new_class: type | None
     attributes: dict[str, Any] = field(default_factory=dict)
-    absorbs_children: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,39 @@ Outcome = Union[Change, Skip]
 class Fused:
     """Its subclasses hold a `construct` for a foreign class, whose own is `_original_construct`."""
 
+    def _fused_drops(self) -> bool:
+        """Whether it has an attention dropout, which keeps it off the kernel in training."""
+        return False
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _blank, type(self).__bases__, self.__getstate__()  # No module holds its class.
+
+
+def _blank(fused: type, onto: Any) -> Any:
+    new_class: Any = _grafted(fused, onto, onto.construct)
+    return new_class.__new__(new_class)
+
+
+def original_class(cell: Any) -> Any:
+    """The class that it would have without this package."""
+    kind = type(cell)
+    if isinstance(cell, Fused):
+        return kind.__bases__[1]
+    is_twin = kind.__module__.startswith("mindspore_fused.") and kind.__base__ is not nn.Cell
+    return kind.__base__ if is_twin else kind
+
+
+def skips_dropout(cell: Any) -> bool:
+    return SKIPS_DROPOUT in vars(cell)
+
 
 def graft(fused: type, cell: Any) -> type:
     """The class that `cell` gets."""
-    return _grafted(fused, cell.__class__)
+    onto: Any = type(cell).__bases__[1] if isinstance(cell, Fused) else type(cell)
+    return _grafted(fused, onto, onto.construct)
 
 
 @cache
-def _grafted(fused: type, onto: Any) -> type:
-    members = {"_original_construct": onto.construct, "__module__": fused.__module__}
+def _grafted(fused: type, onto: Any, construct: Any) -> type:
+    members = {"_original_construct": construct, "__module__": fused.__module__}
     return leaf_for_rewriting(type(f"Fused{onto.__name__}", (fused, onto), members))

@@ -1,61 +1,59 @@
-"""Walks a model, applies the rules, and keeps what it takes to undo them."""
+"""Walks a model, and applies what the rules and the reading of its other Cells decide."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from mindspore import nn
+from mindspore import Tensor, nn
 
-from mindspore_fused._runtime import forget_graphs, set_class
-from mindspore_fused.fusion._change import Change, Skip
+from mindspore_fused import nn as fused_nn
+from mindspore_fused._runtime import forget_graphs
+from mindspore_fused.fusion._change import (
+    SKIPS_DROPOUT,
+    Change,
+    Fused,
+    Outcome,
+    Skip,
+    original_class,
+    skips_dropout,
+)
+from mindspore_fused.fusion._planned import Planned, is_current
+from mindspore_fused.fusion._report import Report
 from mindspore_fused.fusion._rules import changes_for
+from mindspore_fused.fusion._unknown_cells import UnknownCells
+from mindspore_fused.fusion.reading.examples import calls_in
 
-_ABSENT = object()
-
-
-class Report:
-    """`fused` maps the names of cells to what they became, and `skipped` to why they did not."""
-
-    def __init__(self) -> None:
-        self.fused: dict[str, str] = {}
-        self.skipped: dict[str, str] = {}
-        self._originals: list[tuple[nn.Cell, Change]] = []
-
-    def undo(self) -> None:
-        """Restores the model. Weights keep the values that they have now."""
-        originals, self._originals = self._originals, []
-        for cell, original in reversed(originals):
-            _apply(cell, original)
-        if originals:
-            forget_graphs([cell for cell, _ in originals])
-
-    def __str__(self) -> str:
-        lines = [f"{len(self.fused)} fused, {len(self.skipped)} skipped"]
-        for verb, entries in (("fused", self.fused), ("skipped", self.skipped)):
-            lines += [f"  {verb} {name or 'the model'}: {text}" for name, text in entries.items()]
-        return "\n".join(lines)
-
-    __repr__ = __str__
+_DROPS = "in training it keeps attention off the kernel. attention_dropout=False turns it off"
+_DROPS_NO_MORE = "turned off for the attention weights, so that the kernel runs in training"
 
 
-def fuse(model: nn.Cell) -> Report:
-    """Makes the cells that it recognises run on the fused ops, in place."""
+def fuse(model: nn.Cell, *, example_inputs: Any = None, attention_dropout: bool = True) -> Report:
+    """Makes the cells that it recognises run on the fused ops, in place.
+
+    `example_inputs` is the model's arguments: a Tensor, a tuple, or a dict of keywords. It tells
+    the shapes that a cell's code does not. `attention_dropout=False` turns off the dropout of the
+    attention weights in fused cells, so that the kernel runs in training too.
+    """
     if not isinstance(model, nn.Cell):
         raise TypeError(f"model must be a Cell, not {type(model).__name__}")
-    report = Report()
-    absorbed: set[int] = set()
+    if not isinstance(example_inputs, (type(None), Tensor, tuple, list, Mapping)):
+        kind = type(example_inputs).__name__
+        raise TypeError(f"example_inputs must be a Tensor, a tuple or a dict, not {kind}")
+    if not isinstance(attention_dropout, bool):
+        raise TypeError(f"attention_dropout must be a bool, not {type(attention_dropout).__name__}")
+    report, cells = Report(), list(model.cells_and_names())
     try:
-        for name, cell in list(model.cells_and_names()):
-            for attribute, outcome in [] if id(cell) in absorbed else changes_for(cell):
-                path = ".".join(filter(None, (name, attribute)))
-                if isinstance(outcome, Skip):
-                    report.skipped[path] = outcome.reason
-                    continue
-                report._originals.append((cell, _inverse(cell, outcome)))
-                _apply(cell, outcome)
-                report.fused[path] = outcome.description
-                if outcome.absorbs_children:
-                    absorbed.update(id(part) for _, part in cell.cells_and_names())
+        ruled = _apply_rules(report, cells)
+        # After the rules, without which a model of `mint` cells cannot run on a CPU.
+        examples = {} if example_inputs is None else calls_in(model, example_inputs)
+        ruled |= {id(cell) for _, cell in cells if _is_done(cell, examples.get(id(cell), []))}
+        unknown = UnknownCells(ruled, examples)
+        unknown.visit(model)
+        for name, cell in cells:
+            if id(cell) in unknown.outcomes:
+                _record(report, name, cell, unknown.outcomes[id(cell)])
+            _settle_dropout(report, name, cell, attention_dropout)
     except BaseException:
         report.undo()
         raise
@@ -64,17 +62,43 @@ def fuse(model: nn.Cell) -> Report:
     return report
 
 
-def _inverse(cell: nn.Cell, change: Change) -> Change:
-    held: dict[str, Any] = {name: vars(cell).get(name, _ABSENT) for name in change.attributes}
-    return Change("", change.new_class and type(cell), held)
+def _apply_rules(report: Report, cells: list[tuple[str, nn.Cell]]) -> set[int]:
+    """Returns the ids of the Cells that a rule spoke of."""
+    ruled = set()
+    for name, cell in cells:
+        for attribute, outcome in changes_for(cell):
+            _record(report, name, cell, outcome, attribute)
+            if not attribute:
+                ruled.add(id(cell))
+    return ruled
 
 
-def _apply(cell: nn.Cell, change: Change) -> None:
-    # Not setattr, which would adopt and rename Parameters.
-    for name, value in change.attributes.items():
-        if value is _ABSENT:
-            vars(cell).pop(name, None)
-        else:
-            vars(cell)[name] = value
-    if change.new_class:
-        set_class(cell, change.new_class)
+def _is_done(cell: nn.Cell, examples: list[Any]) -> bool:
+    if isinstance(cell, Planned):
+        return is_current(cell, examples)
+    return type(cell).__module__.startswith("mindspore_fused.")
+
+
+def _record(
+    report: Report, name: str, cell: nn.Cell, outcome: Outcome, attribute: str = ""
+) -> None:
+    path = ".".join(filter(None, (name, attribute)))
+    report._classes[path] = ".".join(filter(None, (original_class(cell).__name__, attribute)))
+    if isinstance(outcome, Skip):
+        report.skipped[path] = outcome.reason
+    else:
+        report._change(cell, outcome)
+        report.fused[path] = outcome.description
+
+
+def _settle_dropout(report: Report, name: str, cell: Any, is_kept: bool) -> None:
+    if type(cell) is fused_nn.MultiheadAttention and cell.dropout > 0:
+        turned_off: dict[str, Any] = {"dropout": 0.0}
+    elif isinstance(cell, Fused) and cell._fused_drops() and not skips_dropout(cell):
+        turned_off = {SKIPS_DROPOUT: True}  # Its Dropout may serve the result too, so it stays.
+    else:
+        return
+    report._classes[name] = original_class(cell).__name__
+    report.dropout[name] = _DROPS if is_kept else _DROPS_NO_MORE
+    if not is_kept:
+        report._change(cell, Change("", None, turned_off))

@@ -12,8 +12,9 @@ from mindspore import mint, nn
 
 from mindspore_fused import nn as fused_nn
 from mindspore_fused._runtime import is_on_ascend, is_on_cpu, takes_vendors, why_no_kernels
-from mindspore_fused.fusion import _expanded, _grafts
+from mindspore_fused.fusion import _grafts, _known_attention
 from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, graft
+from mindspore_fused.fusion.reading.sightings import ATTENTION, BY_HAND
 
 Builder = Callable[[Any], Any]
 Rule = Callable[[Any], Outcome]
@@ -67,16 +68,10 @@ def _same_call(description: str, fused: Any, cell: Any, **attributes: Any) -> Ou
     return Change(description, graft(fused, cell), attributes)
 
 
-def _mindcv_attention(cell: Any) -> Outcome:
-    if not isinstance(cell.attn_drop, nn.Dropout):
-        return Skip("its attn_drop is no Dropout")
-    return _same_call("attention", _grafts.MindcvAttention, cell, _fused_scale=float(cell.scale))
-
-
-def _mindone_bert_attention(cell: Any) -> Outcome:
-    if cell.is_decoder or cell.position_embedding_type != "absolute":
-        return Skip("a decoder's cache and relative positions are not fused")
-    return _same_call("attention", _grafts.MindoneBertAttention, cell)
+def _attention(fused: Any, cell: Any) -> Outcome:
+    if fault := fused._fused_fault(cell):
+        return Skip(f"{fault}. By hand: {BY_HAND[ATTENTION]}")
+    return _same_call("attention", fused, cell)
 
 
 def _name(cell_type: type) -> str:
@@ -92,15 +87,18 @@ _RULES: dict[str, Rule] = {
     _name(nn.GELU): partial(_same_call, "GELU", _grafts.StockGELU),
     _name(mint.nn.GELU): partial(_same_call, "GELU", _grafts.MintGELU),
     _name(mint.nn.LayerNorm): partial(_same_call, "LayerNorm", _grafts.MintLayerNorm),
-    "mindcv.models.vit.Attention": _mindcv_attention,
-    f"{_BERT}.BertSelfAttention": _mindone_bert_attention,
-    f"{_BERT}.BertSdpaSelfAttention": _mindone_bert_attention,
+    "mindcv.models.vit.Attention": partial(_attention, _known_attention.MindcvViT),
+    "mindcv.models.swintransformer.WindowAttention": partial(
+        _attention, _known_attention.MindcvSwin
+    ),
+    f"{_BERT}.BertSelfAttention": partial(_attention, _known_attention.MindoneBert),
+    f"{_BERT}.BertSdpaSelfAttention": partial(_attention, _known_attention.MindoneBert),
 }
 _WITHOUT_CPU_KERNEL = (mint.nn.GELU, mint.nn.LayerNorm, mint.nn.functional.gelu)
 _FUSED_ON_ASCEND = (*_WITHOUT_CPU_KERNEL, nn.LayerNorm, nn.GELU, ms.ops.GeLU)
 
 
-def _if_faster(change: Outcome, stock: Any) -> Outcome:
+def if_faster(change: Outcome, stock: Any) -> Outcome:
     """Our fallbacks beat neither MindSpore's own fused ops nor its plain chains."""
     if isinstance(change, Skip):
         return change
@@ -123,12 +121,10 @@ def _for_class(cell: nn.Cell) -> Outcome | None:
     if kind in _builders:
         return _registered(cell)
     if _name(kind) in _RULES:
-        return _if_faster(_RULES[_name(kind)](cell), kind)
+        return if_faster(_RULES[_name(kind)](cell), kind)
     if bases:
         return Skip(f"a subclass of {bases[0].__name__} may compute something else")
-    outcome = _expanded.recognise(cell)
-    is_gelu = isinstance(outcome, Change) and "_fused_form" in outcome.attributes
-    return _if_faster(outcome, kind) if outcome and is_gelu else outcome
+    return None
 
 
 def _for_function(name: str, held: Any) -> Outcome | None:
@@ -143,7 +139,7 @@ def _for_function(name: str, held: Any) -> Outcome | None:
         return None
     stock = ms.ops.GeLU if form == "tanh" and function is ms.ops.gelu else function
     ours = _grafts.tanh_gelu if form == "tanh" else _grafts.gelu
-    return _if_faster(Change("GELU", None, {name: ours}), stock)
+    return if_faster(Change("GELU", None, {name: ours}), stock)
 
 
 def changes_for(cell: nn.Cell) -> Iterator[tuple[str, Outcome]]:

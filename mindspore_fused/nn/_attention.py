@@ -31,9 +31,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @staged
 @cache
 def say_once_that_attention_is_slow(cause: str) -> bool:
-    cure = (
-        "Pass need_weights=False" if cause == "need_weights" else "Set its attention dropout to 0"
-    )
+    cure = "Set its attention dropout to 0, or fuse with attention_dropout=False,"
+    if cause == "need_weights":
+        cure = "Pass need_weights=False"
     warnings.warn(
         f"attention runs on pure ops because of {cause}. {cure} for the fast path", stacklevel=2
     )
@@ -121,7 +121,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Any]:
         shape, is_batched = q.shape, q.ndim == 3
         along = 1 if self.batch_first and is_batched else 0  # The sequence's axis.
-        heads = (self.num_heads, self.head_dim)
+        heads = (self.num_heads, self.embed_dim // self.num_heads)
         q, k, v = [
             t.reshape((t.shape[0], t.shape[1] if is_batched else 1, *heads)) for t in (q, k, v)
         ]
@@ -192,8 +192,10 @@ def _masks(padding: Any, attn_mask: Any, scores: check.Shape, is_batched: bool) 
         check.require_shape("attn_mask", attn_mask.shape, wanted)
         given += (("attn_mask", attn_mask if is_shared else attn_mask.reshape(scores)),)
     mask, bias = None, None
+    # As in stock, beside a bool attn_mask a float padding mask blocks wherever it is not 0.
+    all_block = attn_mask is not None and _blocks("attn_mask", attn_mask)
     for name, one in given:
-        if _blocks(name, one):
+        if _blocks(name, one) or all_block:
             mask = (
                 cast(one, ms.bool_)
                 if mask is None

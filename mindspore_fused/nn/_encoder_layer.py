@@ -10,7 +10,7 @@ from mindspore import Tensor, nn
 from mindspore_fused import ops
 from mindspore_fused._runtime import can_bypass, leaf_for_rewriting, staged
 from mindspore_fused.nn._attention import MultiheadAttention, linear
-from mindspore_fused.nn._layers import GELU, LayerNorm
+from mindspore_fused.nn._layers import GELU, LayerNorm, norm_settings
 from mindspore_fused.ops._numbers import as_number
 
 
@@ -66,7 +66,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     def _sa_block(self, x: Tensor, attn_mask: Any, key_padding_mask: Any) -> Tensor:
         if _is_plain(self, "self_attn"):
             return self.dropout1(self.self_attn._attend_to_itself(x, key_padding_mask, attn_mask))
-        return self.dropout1(self.self_attn(x, x, x, key_padding_mask, False, attn_mask)[0])
+        attended = self.self_attn(
+            x, x, x, attn_mask=attn_mask, key_padding_mask=key_padding_mask, need_weights=False
+        )
+        return self.dropout1(attended[0])
 
     def _ff_block(self, x: Tensor) -> Tensor:
         form = _gelu_form(self)
@@ -83,7 +86,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     def _add_and_normalize(self, name: str, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         norm = getattr(self, name)
         if _is_plain(self, name):
-            return ops.residual_layer_norm(x, residual, norm.gamma, norm.beta, norm.epsilon)
+            eps = _epsilon(self, name)
+            return ops.residual_layer_norm(x, residual, norm.gamma, norm.beta, eps)
         total = x + residual
         return norm(total), total
 
@@ -93,14 +97,17 @@ def _is_plain(layer: nn.Cell, name: str) -> bool:
     """Whether the layer may compute a part itself. Users and amp may have changed or wrapped it."""
     part = getattr(layer, name)
     if name.startswith("norm"):
-        is_as_built = (
-            type(part) is LayerNorm and part.begin_norm_axis == part.begin_params_axis == -1
-        )
+        is_as_built = type(part) is LayerNorm and norm_settings(part)[:2] == (-1, -1)
     elif name == "dense1":
         is_as_built = type(part) is nn.Dense and part.has_bias and not part.activation_flag
     else:
         is_as_built = type(part) is MultiheadAttention
     return is_as_built and can_bypass(part, layer)
+
+
+@staged
+def _epsilon(layer: nn.Cell, name: str) -> float:
+    return float(norm_settings(getattr(layer, name))[2])
 
 
 @staged

@@ -40,14 +40,30 @@ class LayerNorm(nn.LayerNorm):
         )
 
     def construct(self, input_x: Tensor) -> Tensor:
-        norm_axis = _axis("begin_norm_axis", self.begin_norm_axis, input_x)
-        params_axis = _axis("begin_params_axis", self.begin_params_axis, input_x)
+        settings = norm_settings(self)
+        if not settings:
+            return self.layer_norm(
+                input_x, self.gamma.astype(input_x.dtype), self.beta.astype(input_x.dtype)
+            )[0]
+        norm_axis = _axis("begin_norm_axis", settings[0], input_x)
+        params_axis = _axis("begin_params_axis", settings[1], input_x)
         _require_span(self.gamma.ndim, len(input_x.shape[params_axis:]))
         if norm_axis == params_axis:
-            return ops.layer_norm(input_x, self.gamma.shape, self.gamma, self.beta, self.epsilon)
+            return ops.layer_norm(input_x, self.gamma.shape, self.gamma, self.beta, settings[2])
         shape = input_x.shape[norm_axis:]
-        plain = ops.layer_norm(input_x.astype(_wide(input_x)), shape, None, None, self.epsilon)
+        plain = ops.layer_norm(input_x.astype(_wide(input_x)), shape, None, None, settings[2])
         return (plain * self.gamma + self.beta).astype(input_x.dtype)
+
+
+@staged
+def norm_settings(cell: nn.LayerNorm) -> tuple[Any, ...]:
+    """The two axes and epsilon, or nothing if the user has replaced the op that holds them.
+
+    As in stock, the Cell's attributes of those names have no effect once it is built.
+    """
+    op = cell.layer_norm
+    is_stock = type(op) is ms.ops.LayerNorm
+    return (op.begin_norm_axis, op.begin_params_axis, op.epsilon) if is_stock else ()
 
 
 @staged

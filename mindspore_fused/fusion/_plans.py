@@ -1,0 +1,67 @@
+"""What a Cell that was read through the compiler computes, and for which calls that is known.
+
+All are tuples of plain values, which a graph takes as constants and pickle can store. A path leads
+from the Cell to a weight or a child, and an empty tuple means that there is none.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Union
+
+Path = tuple[Union[str, int], ...]
+
+
+class Gelu(NamedTuple):
+    operands: tuple[str, ...]
+    approximate: str
+
+
+class LayerNorm(NamedTuple):
+    operands: tuple[str, ...]
+    weight: Path
+    bias: Path
+    eps: float
+
+
+class Projection(NamedTuple):
+    weight: Path
+    shape: tuple[int, int]  # The weight's, as a matrix.
+    is_out_by_in: bool
+    bias: Path
+    product_dtype: str
+    sum_dtype: str
+
+
+class Mask(NamedTuple):
+    """The scores get `(mask * factor + offset) * outer_factor`."""
+
+    axes: tuple[int, ...]  # Where its axes go among the scores' four. Empty if it broadcasts as is.
+    factor: float
+    offset: float
+    outer_factor: float
+    dtype: str
+
+
+class Attention(NamedTuple):
+    operands: tuple[str, ...]  # The parameters that give the query, key and value, and the mask.
+    projections: tuple[Projection, ...]  # A fourth is the output's.
+    heads: int
+    layout: str
+    scale: float
+    dtype: str
+    mask: Mask | tuple[()]
+    drops_weights: bool = False
+    output_dropout: Path = ()
+
+
+Plan = Union[Gelu, LayerNorm, Attention]
+
+
+class Cover(NamedTuple):
+    """A kind of call for which a plan was confirmed."""
+
+    call: dict[str, Any]
+    plan: Plan
+    eager_dtype: str  # The result's. Under `to_float` a graph casts in other places.
+    compiled_dtype: str
+    training: bool | None = None  # None if the Cell never asks.

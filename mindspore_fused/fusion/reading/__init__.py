@@ -1,0 +1,1 @@
+"""Finds out what a Cell of an unknown class computes."""
