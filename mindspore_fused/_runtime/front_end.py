@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import tempfile
@@ -32,8 +33,18 @@ def aside(*, eagerly: bool) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Each compilation starts with a full collection, which takes longer than a small graph."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
+
+
 def mind_ir(cell: nn.Cell, args: Sequence[Any]) -> Any:
     """The Cell's graph, as an export would hold it but without the weights. No op runs."""
-    with aside(eagerly=False):
+    with _quick_collections():
         name, _ = compile_cell(cell, *args, phase="export.mindir", do_convert=False)
         return ModelProto.FromString(graph_as_bytes(cell, name, "mind_ir"))

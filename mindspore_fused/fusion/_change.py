@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Union
+from typing import Any, ClassVar, Union
 
 from mindspore import nn
 
@@ -33,12 +33,14 @@ Outcome = Union[Change, Skip]
 class Fused:
     """Its subclasses hold a `construct` for a foreign class, whose own is `_original_construct`."""
 
+    _fused_from: ClassVar[tuple[type, type]]
+
     def _fused_drops(self) -> bool:
         """Whether it has an attention dropout, which keeps it off the kernel in training."""
         return False
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        return _blank, type(self).__bases__, self.__getstate__()  # No module holds its class.
+        return _blank, self._fused_from, self.__getstate__()  # No module holds its class.
 
 
 def _blank(fused: type, onto: Any) -> Any:
@@ -50,7 +52,7 @@ def original_class(cell: Any) -> Any:
     """The class that it would have without this package."""
     kind = type(cell)
     if isinstance(cell, Fused):
-        return kind.__bases__[1]
+        return cell._fused_from[1]
     is_twin = kind.__module__.startswith("mindspore_fused.") and kind.__base__ is not nn.Cell
     return kind.__base__ if is_twin else kind
 
@@ -61,11 +63,21 @@ def skips_dropout(cell: Any) -> bool:
 
 def graft(fused: type, cell: Any) -> type:
     """The class that `cell` gets."""
-    onto: Any = type(cell).__bases__[1] if isinstance(cell, Fused) else type(cell)
+    onto: Any = cell._fused_from[1] if isinstance(cell, Fused) else type(cell)
     return _grafted(fused, onto, onto.construct)
 
 
 @cache
 def _grafted(fused: type, onto: Any, construct: Any) -> type:
-    members = {"_original_construct": construct, "__module__": fused.__module__}
-    return leaf_for_rewriting(type(f"Fused{onto.__name__}", (fused, onto), members))
+    # In a graph `super()` means the class after the Cell's own, whichever class's code says it.
+    # So that place goes to one that holds what `onto` overrides.
+    inherited = {
+        name: member for base in onto.__mro__[:0:-1] for name, member in vars(base).items()
+    }
+    overridden = [name for name in vars(onto) if name in inherited and not name.startswith("__")]
+    module = {"__module__": fused.__module__}
+    parent = type("Parent", (fused, onto), module | {name: inherited[name] for name in overridden})
+    members = {name: vars(onto)[name] for name in overridden}
+    members |= {name: getattr(fused, name) for name in overridden if name in vars(fused)}
+    members |= {"_original_construct": construct, "_fused_from": (fused, onto)}
+    return leaf_for_rewriting(type(f"Fused{onto.__name__}", (parent,), module | members))

@@ -86,8 +86,15 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, ...]:
         _require_floats(query, key, value)
         _require_input("query", query.shape, query.ndim, self.embed_dim)
-        _require_input("key", key.shape, query.ndim, self.kdim)
-        check.require_shape("value", value.shape, (*key.shape[:-1], self.vdim))
+        is_packed = self.in_proj_weight is not None
+        _require_input(
+            "key",
+            key.shape,
+            query.ndim,
+            self.embed_dim if is_packed else self.k_proj_weight.shape[1],
+        )
+        value_width = self.embed_dim if is_packed else self.v_proj_weight.shape[1]
+        check.require_shape("value", value.shape, (*key.shape[:-1], value_width))
         if is_eager() and _are_one(query, key, value):  # A graph cannot tell.
             q, k, v = self._project_packed(query)
         else:

@@ -84,6 +84,61 @@ class TanhForm(nn.Cell):
         return 0.5 * x * (1.0 + mint.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x**3)))
 
 
+class InPlace(nn.Cell):
+    """With a buffer for a weight, and a setting that picks the code."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", Tensor(vector(5).asnumpy()))
+        self.eps, self.is_centred = 1e-5, True
+
+    def construct(self, x):
+        d = x - x.mean(-1, keep_dims=True) if self.is_centred else x * 1.0
+        spread = ops.Sqrt()(ops.ReduceSum(True)(d * d, -1) / x.shape[-1] + self.eps)
+        d = d * self.gain
+        d /= spread
+        return d
+
+
+class FromMoments(Affine):
+    """As TensorFlow expands it, after a variance from raw moments."""
+
+    def construct(self, x):
+        mean = x.mean(-1).expand_dims(-1)
+        scale = ops.rsqrt((x**2).mean(-1, keep_dims=True) - mean**2 + self.eps) * self.weight
+        return x * scale + (self.bias - mean * scale)
+
+
+class WithVar(Affine):
+    def construct(self, x):
+        variance = x.var(-1, 0, True)
+        return (x - x.mean(-1, True)) / (variance + 1e-5).sqrt() * self.weight + self.bias
+
+
+class TensorConstants(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.half, self.two = Tensor(0.5, ms.float32), Tensor(2.0, ms.float32)
+
+    def construct(self, x):
+        half = x * self.half.astype(x.dtype)
+        return half + half * ops.erf(x / ops.sqrt(self.two.astype(x.dtype)))
+
+
+class Cubic(nn.Cell):
+    def construct(self, x):
+        return (x + ops.pow(x, 3.0) * 0.044715) * 0.7978845834732056
+
+
+class FromChildren(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.steps = nn.SequentialCell(Cubic(), nn.Tanh())
+
+    def construct(self, x):
+        return x * 0.5 * (self.steps(x) + 1.0)
+
+
 class Unbiased(Affine):
     def construct(self, x):
         variance = self.moments(x) * (100000 / 99999)

@@ -5,8 +5,10 @@ from functools import partial
 import mindspore as ms
 import numpy as np
 import pytest
+from mindspore import nn
 
 import mindspore_fused as msf
+from mindspore_fused.fusion import _planned
 from tests.backends import BEST_CPU
 from tests.fusion import converted
 from tests.numeric import assert_all_close, assert_close, exact, normal
@@ -22,7 +24,12 @@ X, DY = (normal(np.random.default_rng(i), (2, 5, converted.WIDTH)) for i in rang
         (converted.Bare, "LayerNorm"),
         (converted.Nested, "LayerNorm"),
         (converted.LayerNorm, "Gelu"),
+        (converted.InPlace, "LayerNorm"),
+        (converted.FromMoments, "LayerNorm"),
+        (converted.WithVar, "LayerNorm"),
         (converted.TanhForm, "Gelu"),
+        (converted.TensorConstants, "Gelu"),
+        (converted.FromChildren, "Gelu"),
     ],
 )
 def test_recognised(mode, make, kernel):
@@ -36,7 +43,9 @@ def test_recognised(mode, make, kernel):
     ms.set_context(mode=mode)
     report = msf.fuse(cell)
     assert (list(report.fused), report.skipped) == ([""], {})
-    with BEST_CPU.running(kernel, "Affine" * bool(dweights) + f"{kernel}Grad"):
+    with BEST_CPU.running(
+        kernel, "Affine" * (kernel == "LayerNorm" and make is not converted.Bare) + f"{kernel}Grad"
+    ):
         got, (got_dx, got_dweights) = ms.value_and_grad(weighted, 0, cell.trainable_params())(X)
         assert_all_close([got, got_dx, *got_dweights], exact([out, dx, *dweights]), arithmetic=2e-5)
 
@@ -76,22 +85,155 @@ def test_parameters_shared_between_layers():
         assert_close(model(X), want, arithmetic=2e-5)
 
 
+class Counting(converted.Bare):
+    def __init__(self):
+        super().__init__()
+        self.seen = ms.Parameter(ms.Tensor(0.0), requires_grad=False)
+
+    def construct(self, x):
+        ms.ops.assign_add(self.seen, x.sum())
+        return super().construct(x)
+
+
+class Remembering(converted.Bare):
+    def construct(self, x):
+        self.last = x
+        return super().construct(x)
+
+
+LOG = []
+
+
+class Logging(converted.Bare):
+    def construct(self, x):
+        LOG.append(1)
+        return super().construct(x)
+
+
+class Overwriting(converted.Bare):
+    def construct(self, x):
+        x -= x.mean(-1, keep_dims=True)
+        return x / ms.ops.sqrt((x * x).mean(-1, keep_dims=True) + 1e-6)
+
+
+class Detached(nn.Cell):
+    def construct(self, x):
+        u = x - ms.ops.stop_gradient(x.mean(-1, keep_dims=True))
+        return u / ms.ops.sqrt((u * u).mean(-1, keep_dims=True) + 1e-6)
+
+
+class Endless(converted.Bare):
+    def construct(self, x):
+        for _ in range(10**9):
+            x = super().construct(x)
+        return x
+
+
+class ThroughNumPy(converted.Bare):
+    def construct(self, x):
+        return super().construct(ms.Tensor(x.asnumpy()))
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (partial(converted.Module3, axis=1), "formula differs"),
-        (partial(converted.Module3, axis=2), "formula differs"),  # The last one only at rank 3.
+        (partial(converted.Module3, axis=0), "formula differs"),
         (converted.Unbiased, "formula differs"),
         (converted.EpsOutside, "formula differs"),
         (converted.Clamped, "formula differs"),
-        (converted.RootMeanSquare, "formula differs"),
-        (partial(converted.LayerNorm, root_two=1.41), "other values on probes"),
-        (converted.Branching, None),
+        (converted.RootMeanSquare, "an RMSNorm"),
+        (partial(converted.LayerNorm, root_two=1.41), "formula differs"),
+        (Counting, "side effect"),
+        (Remembering, "side effect"),
+        (Logging, "side effect"),
+        (Overwriting, "side effect"),
+        (Detached, "changes its gradient"),
+        (Endless, "has a loop"),
+        (ThroughNumPy, "runs only as Python"),
     ],
 )
 def test_look_alike_is_left_alone(make, reason):
     cell = make()
-    before = type(cell)
+    before = type(cell), set(vars(cell))
     report = msf.fuse(cell)
-    assert (type(cell), report.fused) == (before, {})
-    assert reason in report.skipped[""] if reason else not report.skipped
+    assert ((type(cell), set(vars(cell))), report.fused, LOG) == (before, {}, [])
+    assert reason in report.skipped[""]
+
+
+class ByLength(converted.Bare):
+    def construct(self, x):
+        return super().construct(x) if x.shape[0] < 100 else x
+
+
+class WithOption(converted.Bare):
+    def construct(self, x, residual=None, skips=False):
+        total = x if residual is None else x + residual
+        return total if skips else super().construct(total)
+
+
+CUBE = normal(np.random.default_rng(2), (converted.WIDTH,) * 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "covered", "others"),
+    [
+        (partial(converted.Module3, axis=1), X[0], [lambda cell: cell(CUBE)]),
+        (partial(converted.Module3, axis=2), X, [lambda cell: cell(CUBE[None])]),
+        (converted.Module3, X, [lambda cell: cell(X.astype(ms.float64))]),
+        (converted.Branching, X, [lambda cell: cell.set_train()(X)]),
+        (ByLength, X, [lambda cell: cell(ms.ops.tile(X, (60, 1, 1)))]),
+        (WithOption, X, [lambda cell: cell(X, DY), lambda cell: cell(X, None, True)]),
+    ],
+)
+def test_call_that_was_not_confirmed_runs_the_original(mode, make, covered, others):
+    stock, cell = make().set_train(False), make().set_train(False)
+    assert msf.fuse(cell, example_inputs=covered).fused
+    with BEST_CPU.running("LayerNorm"):
+        assert_close(cell(covered), exact(stock(covered)), arithmetic=2e-5)
+    count = BEST_CPU.backend.launches("LayerNorm")
+    _planned._say_once.cache_clear()
+    with pytest.warns(UserWarning, match="runs its original code"):
+        assert all((exact(call(cell)) == exact(call(stock))).all() for call in others)
+    assert BEST_CPU.backend.launches("LayerNorm") == count
+
+
+def test_changed_cell_is_fused_again():
+    cell = converted.Module3()
+    first = msf.fuse(cell)
+    cell.add_4_bias = 0.5
+    want = exact(cell(X))
+    second = msf.fuse(cell)
+    with BEST_CPU.running("LayerNorm"):
+        assert_close(cell(X), want, arithmetic=2e-5)
+    second.undo()
+    first.undo()
+    assert type(cell) is converted.Module3
+
+
+def test_to_float_after_fusing_keeps_the_kernel(mode):
+    stock, cell = converted.WithCast(), converted.WithCast()
+    msf.fuse(cell)
+    want = stock.to_float(ms.float16)(X)
+    with BEST_CPU.running("LayerNorm"):
+        got = cell.to_float(ms.float16)(X)
+        assert got.dtype == want.dtype
+        assert_close(got, exact(want), arithmetic=4e-3)
+
+
+EPS = 1e-5
+
+
+def normalised(x):
+    u = x - x.mean(-1, keep_dims=True)
+    return u / ms.ops.sqrt((u * u).mean(-1, keep_dims=True) + EPS)
+
+
+def test_follows_a_global(monkeypatch):
+    class Cell(nn.Cell):
+        def construct(self, x):
+            return normalised(x)
+
+    cell = Cell()
+    assert msf.fuse(cell).fused
+    monkeypatch.setitem(globals(), "EPS", 2.0)
+    assert (exact(cell(X)) == exact(normalised(X))).all()

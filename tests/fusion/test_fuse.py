@@ -57,7 +57,7 @@ def test_fuse_again_and_undo(mode):
     layer = "encoder.layers.0"
     inside = [f"{layer}.{name}" for name in ("self_attn", "norm1", "norm2")]
     assert set(report.fused) == {"act", layer, *inside, "head.0", "head.1", "head.2"}
-    assert "fused head.0: LayerNorm" in str(report)
+    assert "fused 3 LayerNorm: LayerNorm" in str(report)
     assert described(model)[1] == before[1]
     with BEST_CPU.running(*KERNELS):
         assert_same([model(X)], [want])

@@ -9,6 +9,8 @@ import pytest
 
 import mindspore_fused as msf
 from tests.backends import BEST_CPU
+from tests.fusion.converted_attention import MASK, X
+from tests.fusion.edits import assert_alike, assert_twins_agree
 from tests.numeric import assert_all_close, assert_close, exact, normal
 from tests.processes import run
 
@@ -39,6 +41,63 @@ def test_vit_logits_and_gradients(mode):
         assert_close(model(image), logits, arithmetic=2e-5)
         step = ms.ops.GradOperation(get_by_list=True, sens_param=True)
         assert_all_close(step(model, weights)(image, pull), grads, arithmetic=1e-4)
+
+
+def test_swin_logits_and_gradients(mode):
+    from mindcv.models.swintransformer import SwinTransformer
+
+    ms.set_seed(0)
+    sizes = {"image_size": 32, "embed_dim": 12, "window_size": 4, "num_classes": 10}
+    model = SwinTransformer(depths=[2, 1], num_heads=[3, 2], **sizes)
+    rng, weights = np.random.default_rng(0), ms.ParameterTuple(model.trainable_params())
+    image, pull = normal(rng, (2, 3, 32, 32)), normal(rng, (2, 10))
+
+    def results():
+        step = ms.ops.GradOperation(get_by_list=True, sens_param=True)
+        return [model(image), *step(model, weights)(image, pull)]
+
+    want = exact(results())
+    report = msf.fuse(model)
+    assert (list(report.fused.values()).count("attention"), report.skipped) == (3, {})
+    with BEST_CPU.running("AttentionBSHD", "AttentionGradBSHD", "AttentionBiasGradBSHD"):
+        assert_alike(results(), want, 1e-4)
+
+
+def vit_attention():
+    from mindcv.models.vit import Attention
+
+    return Attention(12, 3, attn_drop=0.0), {"x": X}
+
+
+def swin_attention():
+    from mindcv.models.swintransformer import WindowAttention
+
+    rng = np.random.default_rng(0)
+    call = {"x": normal(rng, (4, 4, 12)), "mask": normal(rng, (1, 2, 1, 4, 4))}
+    return WindowAttention(12, (2, 2), 3), call
+
+
+def bert_attention():
+    from mindone.transformers.models.bert.modeling_bert import BertSelfAttention
+    from transformers import BertConfig
+
+    cell = BertSelfAttention(BertConfig(hidden_size=12, num_attention_heads=3))
+    return cell, {"hidden_states": X, "attention_mask": MASK}
+
+
+@pytest.mark.parametrize("make", [vit_attention, swin_attention, bert_attention])
+def test_random_edits(make):
+    assert_twins_agree(make)
+
+
+def test_attention_dropout_of_a_known_class():
+    from mindcv.models.vit import Attention
+
+    cell = Attention(12, 3, attn_drop=0.5)
+    want = exact(cell(X))
+    assert list(msf.fuse(cell, attention_dropout=False).dropout) == [""]
+    with BEST_CPU.running("AttentionBSHD"):
+        assert_close(cell.set_train()(X), want, arithmetic=2e-5)
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])

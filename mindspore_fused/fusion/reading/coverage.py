@@ -18,14 +18,17 @@ _ROW_DTYPES = ("float32", "float16", "bfloat16")
 Widening = tuple[Call, Call]
 
 
+def _holds(reader: Reader, pattern: Call, other: Call, is_same: Callable[[Call], bool]) -> bool:
+    try:
+        return is_same(other) and reader.takes_one_path(pattern)
+    except (Unreadable, Mismatch):
+        return False
+
+
 def _widest(
     reader: Reader, call: Call, widenings: Iterator[Widening], is_same: Callable[[Call], bool]
 ) -> Widening:
-    for pattern, other in widenings:
-        with suppress(Unreadable, Mismatch):
-            if is_same(other) and reader.takes_one_path(pattern):
-                return pattern, other
-    return call, call
+    return next((pair for pair in widenings if _holds(reader, *pair, is_same)), (call, call))
 
 
 def _with(call: Call, names: Any, **changes: Any) -> Call:
@@ -87,8 +90,10 @@ def attention_covers(reader: Reader, call: Call) -> list[Cover]:
         return attention.match(reader.pure_graph(other)) == plan
 
     pattern, small = _widest(reader, call, _attention_widenings(call, plan), is_same)
-    if plan.mask and not plan.mask.axes and not reader.looks_at_shapes:
-        pattern = _with(pattern, plan.operands[3:], shape=(ANY_RANK,))
+    for wider, other in _mask_widenings(pattern, small, plan):
+        if not _holds(reader, wider, other, is_same):
+            break
+        pattern = wider
     covers = _in_each_mode(reader, pattern, small)
     if reader.is_under_to_float:  # What it is given then depends on the mode, and on its caller.
         dtype = "float16" if call[plan.operands[0]].dtype == "float32" else "float32"
@@ -150,3 +155,17 @@ def _attention_widenings(call: Call, plan: Attention) -> Iterator[Widening]:
 
     for free in ("BS", "B", "S"):
         yield resized(free, lambda _, __: FREE), resized(free, other)
+
+
+def _mask_widenings(pattern: Call, call: Call, plan: Attention) -> Iterator[Widening]:
+    """Any mask of rank 4, then any at all. A reshape that happens to do nothing leaves no op."""
+    if not plan.mask or plan.mask.axes:
+        return
+    query, key = (call[name].shape for name in plan.operands[:2])
+    batch, along = map(plan.layout.index, "BS")
+    scores = (query[batch], plan.heads, query[along], key[along])
+    for free, shape in (((FREE,) * 4, scores), ((ANY_RANK,), scores[2:])):
+        yield (
+            _with(pattern, plan.operands[3:], shape=free),
+            _with(call, plan.operands[3:], shape=shape),
+        )

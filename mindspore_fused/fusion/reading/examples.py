@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from mindspore import Parameter, Tensor, nn
 
-from mindspore_fused._runtime import aside, share_forward_hooks
+from mindspore_fused._runtime import aside, share_forward_hooks, without_amp
 from mindspore_fused.fusion._plans import Path
 from mindspore_fused.fusion.reading.calls import Call, described, parameters_of
-from mindspore_fused.fusion.reading.stand_in import copy_tree
+from mindspore_fused.fusion.reading.stand_in import copy_tree, precision_flags
 
 _LARGEST_STATE = 2**22  # Elements. Anything larger is taken for a frozen weight.
 
@@ -29,7 +30,7 @@ def calls_in(model: nn.Cell, inputs: Any) -> dict[int, list[Call]]:
     calls: dict[int, list[Call]] = defaultdict(list)
 
     def listen(cell: nn.Cell, twin: nn.Cell) -> None:
-        twin.add_flags(**{**cell.get_flags(), "training": False})
+        twin.add_flags(training=False, **precision_flags(cell))
         share_forward_hooks(cell, twin)
         defaults, construct = parameters_of(cell), twin.construct
 
@@ -45,7 +46,9 @@ def calls_in(model: nn.Cell, inputs: Any) -> dict[int, list[Call]]:
     args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
     try:
         with aside(eagerly=True):
-            twin(**inputs) if isinstance(inputs, Mapping) else twin(*args)
+            without_amp(partial(twin, **inputs)) if isinstance(inputs, Mapping) else without_amp(
+                twin, *args
+            )
     except Exception as error:
         raise ValueError(f"the model fails on example_inputs: {error}") from error
     return calls

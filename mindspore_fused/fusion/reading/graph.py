@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -125,6 +126,14 @@ def _scaled(node: Node, factor: Node) -> Node:
     return Node("Mul", (node, factor), node.shape, node.dtype)
 
 
+def _takes_all(op: str, node: Node) -> bool:
+    """As `mask[:, None]` does."""
+    is_forward = op == "Slice" or (
+        op == "StridedSlice" and np.all(node.inputs[3].value == np.array(1))
+    )
+    return bool(is_forward) and math.prod(node.shape) == math.prod(node.inputs[0].shape)
+
+
 def _respelled(node: Node) -> Node:
     """Products have no flags, sums no factor, and a difference is a sum."""
     op, inputs = node.op, node.inputs
@@ -132,6 +141,8 @@ def _respelled(node: Node) -> Node:
         return _swapped(inputs[0], inputs[1].value, inputs[2].value)
     op = op.removesuffix("Ext")
     op = _CANONICAL.get(op, op)
+    if _takes_all(op, node):
+        return replace(node, op="Reshape")
     if op == "Dense":
         product = replace(node, op="MatMul", inputs=(inputs[0], _swapped(inputs[1])))
         is_biased = len(inputs) > 2 and inputs[2].dtype

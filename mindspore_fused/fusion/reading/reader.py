@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Callable
 
 import mindspore as ms
@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from mindspore_fused._probes import relative_error
-from mindspore_fused._runtime import aside
+from mindspore_fused._runtime import aside, without_amp
 from mindspore_fused.fusion._plans import Plan
 from mindspore_fused.fusion.reading.calls import Call, Operand, dtype_name, placeholders
 from mindspore_fused.fusion.reading.graph import FLOATS, Graph, Unreadable, read
@@ -31,7 +31,6 @@ class Reader:
         self._stand_in = cache(lambda **options: StandIn(cell, **options))
         self._graphs: dict[str, Graph | Unreadable] = {}
         self.asks_if_training = "training" in survey.names
-        self.looks_at_shapes = bool(survey.calls & _SHAPE_CALLS)
         parts = [part for _, part in cell.cells_and_names()]
         self.is_under_to_float = any(part.mixed_precision_type for part in parts)
 
@@ -41,7 +40,8 @@ class Reader:
         if key not in self._graphs:
             stand_in = self._stand_in(training=training, widened=widened)
             try:
-                self._graphs[key] = read(stand_in, placeholders(call, self._defaults))
+                with aside(eagerly=False):
+                    self._graphs[key] = read(stand_in, placeholders(call, self._defaults))
             except Unreadable as error:
                 self._graphs[key] = error
         graph = self._graphs[key]
@@ -65,7 +65,7 @@ class Reader:
     def takes_one_path(self, pattern: Call) -> bool:
         """Whether no free size decides what it does. No number of probes could show that."""
         may_branch = any(code.branches for code in self._survey.own_code)
-        if not (may_branch and self.looks_at_shapes):
+        if not (may_branch and self._survey.calls & _SHAPE_CALLS):
             return True
         try:
             return not self.graph(pattern).has_branches
@@ -95,7 +95,7 @@ class Reader:
             arrays = {name: _exact(given[name]) for name in plan.operands}
             try:
                 with aside(eagerly=True):
-                    result = self._random.cell(**given)
+                    result = without_amp(partial(self._random.cell, **given))
                     got = _exact(result)
             except Exception as error:  # Whatever the Cell's code raises.
                 raise Mismatch(f"it fails on a probe, with a {type(error).__name__}") from None

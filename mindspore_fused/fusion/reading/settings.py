@@ -62,6 +62,8 @@ def module_of(value: Any) -> str:
     is_named = isinstance(value, (type, FunctionType, BuiltinFunctionType))
     if isinstance(value, FunctionType):  # A decorator copies `__module__` from what it wraps.
         return str(value.__globals__.get("__name__"))
+    if isinstance(value, nn.Cell):
+        return str(original_class(value).__module__)
     if isinstance(value, ModuleType):
         return value.__name__
     return str((value if is_named else type(value)).__module__)

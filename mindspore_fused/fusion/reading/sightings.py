@@ -59,6 +59,8 @@ def words_of(cell: nn.Cell) -> set[str]:
     numbers = [c for c in survey.constants if isinstance(c, float)]
     if any(math.isclose(c, cubic, rel_tol=0.01) for c in numbers for cubic in _CUBIC):
         words.add("cubic")
+    if "pow" in words and {0.5, -0.5} & set(numbers):
+        words.add("sqrt")
     if any(module_of(value).startswith("mindspore_fused") for value in survey.values):
         words -= {"gelu", "layernorm"}  # It has been fused by hand.
     return words

@@ -16,6 +16,10 @@ from mindspore_fused.fusion.reading.settings import is_weight
 PRECISIONS = {"fp16": ms.float16, "fp32": ms.float32, "bf16": ms.bfloat16}
 
 
+def precision_flags(cell: nn.Cell) -> dict[str, bool]:
+    return {name: vars(cell)[name] for name in PRECISIONS if name in vars(cell)}
+
+
 def copy_tree(
     root: nn.Cell,
     class_for: Callable[[nn.Cell], type],
@@ -74,8 +78,7 @@ class StandIn:
             return self.weights[path]
 
         def finish(original: nn.Cell, twin: nn.Cell) -> None:
-            flags = {name: on for name, on in original.get_flags().items() if name in PRECISIONS}
-            twin.add_flags(training=training, **({} if widened else flags))
+            twin.add_flags(training=training, **({} if widened else precision_flags(original)))
 
         self.cell = copy_tree(cell, original_class, tensor_for, finish)
 
