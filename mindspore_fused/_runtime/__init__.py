@@ -3,6 +3,7 @@
 from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
 from mindspore_fused._runtime.autograd import is_constant, is_tracing, no_gradient
 from mindspore_fused._runtime.cells import (
+    PRECISION_FLAGS,
     Layout,
     bookkeeping,
     can_bypass,
@@ -10,6 +11,7 @@ from mindspore_fused._runtime.cells import (
     forget_graphs,
     is_persistent,
     is_wrapped,
+    precision_flags,
     set_class,
     share_forward_hooks,
 )
@@ -41,6 +43,7 @@ from mindspore_fused._runtime.targets import OWN_MEMORY, Extents, addresses, ext
 
 __all__ = [
     "OWN_MEMORY",
+    "PRECISION_FLAGS",
     "Bind",
     "Choice",
     "Extents",
@@ -78,6 +81,7 @@ __all__ = [
     "leaf_for_rewriting",
     "mind_ir",
     "no_gradient",
+    "precision_flags",
     "set_class",
     "shape_check",
     "share_forward_hooks",

@@ -23,6 +23,7 @@ _AROUND_A_CALL = (
     "_saved_tensors_pack_hook",
     "has_bprop",
 )
+PRECISION_FLAGS = frozenset({"fp16", "fp32", "bf16"})
 _MEMBER_TABLES = ("_params", "_params_list", "_buffers", "_cells")
 
 
@@ -39,7 +40,13 @@ def can_bypass(child: nn.Cell, parent: nn.Cell) -> bool:
 @cache
 def bookkeeping() -> frozenset[str]:
     """The attributes that MindSpore gives every Cell."""
-    return frozenset(vars(nn.Cell().to_float(float16)))
+    return frozenset(vars(nn.Cell().to_float(float16))) - PRECISION_FLAGS
+
+
+def precision_flags(cell: nn.Cell) -> dict[str, bool]:
+    """What `to_float` has set. The Cell may have attributes of its own with these names."""
+    flags = vars(cell).get("_func_graph_flags", {})
+    return {name: flags[name] for name in PRECISION_FLAGS & flags.keys()}
 
 
 def copy_cell(cell: nn.Cell, new_class: Any, convert: Callable[[str, Any], Any]) -> nn.Cell:

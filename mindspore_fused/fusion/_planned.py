@@ -10,7 +10,7 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from mindspore_fused import ops
-from mindspore_fused._runtime import TensorSpec, is_eager, staged, without_amp
+from mindspore_fused._runtime import PRECISION_FLAGS, TensorSpec, is_eager, staged, without_amp
 from mindspore_fused.fusion._change import Change, Fused, graft, original_class, skips_dropout
 from mindspore_fused.fusion._plans import Attention, Cover, Gelu, LayerNorm, Plan
 from mindspore_fused.fusion.reading.calls import (
@@ -23,7 +23,6 @@ from mindspore_fused.fusion.reading.calls import (
 )
 from mindspore_fused.fusion.reading.recognise import Finding, recognise
 from mindspore_fused.fusion.reading.settings import Settings
-from mindspore_fused.fusion.reading.stand_in import PRECISIONS
 from mindspore_fused.nn._attention import say_once_that_attention_is_slow
 from mindspore_fused.ops._precision import cast
 
@@ -159,7 +158,7 @@ class Planned(Fused):
     # to_float() arrives here, and amp with it.
     def add_flags_recursive(self: Any, **flags: Any) -> Any:
         super().add_flags_recursive(**flags)  # type: ignore[misc]
-        if flags.keys() & PRECISIONS.keys():
+        if flags.keys() & PRECISION_FLAGS:
             finding = recognise(self, *self._fused_reading.question)
             if finding.covers:
                 vars(self).update(change_for(self, finding).attributes)

@@ -146,7 +146,6 @@ class ThroughNumPy(converted.Bare):
         (Counting, "side effect"),
         (Remembering, "side effect"),
         (Logging, "side effect"),
-        (Overwriting, "side effect"),
         (Detached, "changes its gradient"),
         (Endless, "has a loop"),
         (ThroughNumPy, "runs only as Python"),
@@ -158,6 +157,13 @@ def test_look_alike_is_left_alone(make, reason):
     report = msf.fuse(cell)
     assert ((type(cell), set(vars(cell))), report.fused, LOG) == (before, {}, [])
     assert reason in report.skipped[""]
+
+
+def test_input_is_overwritten_if_it_was():
+    stock, cell, given = Overwriting(), Overwriting(), [X.copy(), X.copy()]
+    msf.fuse(cell)
+    assert_close(cell(given[0]), exact(stock(given[1])), arithmetic=2e-5)
+    assert (exact(given[0]) == exact(given[1])).all()
 
 
 class ByLength(converted.Bare):

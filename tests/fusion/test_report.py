@@ -110,7 +110,7 @@ def test_attention_dropout_off_leaves_the_other_dropouts(mode):
 class Layer(nn.Cell):
     def __init__(self, index):
         super().__init__()
-        self.attention, self.norm = attention.FromOnnx(), converted.Module3()
+        self.attention, self.norm = attention.WithDense(0.1), converted.Module3()
         self.attention.index = self.norm.index = index  # Their code never reads it.
 
     def construct(self, x):
@@ -127,6 +127,7 @@ def test_a_deep_model_compiles_no_more_than_one_layer(monkeypatch):
         return len(compiled)
 
     mind_ir = graph.mind_ir
+    ms.set_seed(0)  # Now each Dropout has a seed of its own.
     assert 0 < compilations(24) == compilations(1)
 
 

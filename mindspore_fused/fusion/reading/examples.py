@@ -9,10 +9,10 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn
 
-from mindspore_fused._runtime import aside, share_forward_hooks, without_amp
+from mindspore_fused._runtime import aside, precision_flags, share_forward_hooks, without_amp
 from mindspore_fused.fusion._plans import Path
 from mindspore_fused.fusion.reading.calls import Call, described, parameters_of
-from mindspore_fused.fusion.reading.stand_in import copy_tree, precision_flags
+from mindspore_fused.fusion.reading.stand_in import copy_tree
 
 _LARGEST_STATE = 2**22  # Elements. Anything larger is taken for a frozen weight.
 

@@ -99,6 +99,8 @@ class Reader:
                     got = _exact(result)
             except Exception as error:  # Whatever the Cell's code raises.
                 raise Mismatch(f"it fails on a probe, with a {type(error).__name__}") from None
+            if any((_exact(given[name]) != array).any() for name, array in arrays.items()):
+                raise Mismatch("it has a side effect")  # Whether `x -= y` has one may vary by mode.
             want = meaning(plan, arrays, weights)
             if (
                 got.shape != want.shape

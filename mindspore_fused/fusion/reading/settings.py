@@ -79,7 +79,9 @@ def _is_plain(value: Any) -> bool:
 
 @cache
 def _arguments(primitive_type: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(primitive_type.__init__).parameters)[1:]
+    """Without its seeds, which differ in every layer and which no plan holds."""
+    names = list(inspect.signature(primitive_type.__init__).parameters)[1:]
+    return tuple(name for name in names if not name.lower().startswith("seed"))
 
 
 def describe(value: Any) -> Any:

@@ -8,16 +8,10 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn
 
-from mindspore_fused._runtime import copy_cell
+from mindspore_fused._runtime import copy_cell, precision_flags
 from mindspore_fused.fusion._change import original_class
 from mindspore_fused.fusion._plans import Path
 from mindspore_fused.fusion.reading.settings import is_weight
-
-PRECISIONS = {"fp16": ms.float16, "fp32": ms.float32, "bf16": ms.bfloat16}
-
-
-def precision_flags(cell: nn.Cell) -> dict[str, bool]:
-    return {name: vars(cell)[name] for name in PRECISIONS if name in vars(cell)}
 
 
 def copy_tree(
@@ -71,8 +65,8 @@ class StandIn:
             if not is_weight(tensor):
                 return tensor
             if path not in self.weights:
-                is_float = tensor.dtype in PRECISIONS.values()
-                dtype = ms.float32 if widened and is_float else tensor.dtype
+                is_half = tensor.dtype in (ms.float16, ms.bfloat16)
+                dtype = ms.float32 if widened and is_half else tensor.dtype
                 values = Tensor(_values(tensor.shape, rng), dtype)
                 self.weights[path] = Parameter(values, f"weight_{len(self.weights)}")
             return self.weights[path]
