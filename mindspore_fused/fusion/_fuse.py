@@ -57,6 +57,7 @@ def fuse(model: nn.Cell, *, example_inputs: Any = None, attention_dropout: bool 
     except BaseException:
         report.undo()
         raise
+    report._sort([name for name, _ in cells])
     if report._originals:
         forget_graphs([cell for cell, _ in report._originals])
     return report

@@ -15,6 +15,7 @@ from mindspore_fused.fusion._change import Change, Fused, graft, original_class,
 from mindspore_fused.fusion._plans import Attention, Cover, Gelu, LayerNorm, Plan
 from mindspore_fused.fusion.reading.calls import (
     ANY_RANK,
+    TIED,
     Call,
     Operand,
     dtype_named,
@@ -71,7 +72,11 @@ def _admits(cover: Cover, given: dict[str, Any]) -> bool:
             else is_default(given[name], wanted)
         ):
             return False
-    return not isinstance(cover.plan, Attention) or _fit_together(cover.plan, given)
+    if not isinstance(cover.plan, Attention):
+        return True
+    sizes = [zip(cover.call[name].shape, given[name].shape) for name in cover.plan.operands]
+    tied = {size for pairs in sizes for wanted, size in pairs if wanted == TIED}
+    return len(tied) <= 1 and _fit_together(cover.plan, given)
 
 
 def _fit_together(plan: Attention, given: dict[str, Any]) -> bool:
@@ -135,7 +140,7 @@ class Planned(Fused):
         values = args + tuple(kwargs.values())
         chosen = _choose(self, tuple(kwargs.keys()), values)
         if not chosen:
-            return self._original_construct(*args, **kwargs)
+            return super(Planned, self).construct(*args, **kwargs)  # type: ignore[misc]  # noqa: UP008 (a graph's super() differs)
         op, places, dtype, plan = chosen
         x = values[places[0]]
         if op == "Gelu":

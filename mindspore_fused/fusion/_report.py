@@ -39,6 +39,17 @@ class Report:
         self._originals.append((cell, Change("", change.new_class and type(cell), held)))
         _apply(cell, change)
 
+    def _sort(self, names: list[str]) -> None:
+        """Into the model's order, where a function follows the Cell that holds it."""
+        places = {name: place for place, name in enumerate(names)}
+
+        def place(entry: tuple[str, str]) -> tuple[int, bool]:
+            is_function = entry[0] not in places
+            return places[entry[0].rpartition(".")[0] if is_function else entry[0]], is_function
+
+        self.fused = dict(sorted(self.fused.items(), key=place))
+        self.skipped = dict(sorted(self.skipped.items(), key=place))
+
     def __str__(self) -> str:
         lines = [f"{len(self.fused)} fused, {len(self.skipped)} skipped"]
         sections = {"fused": self.fused, "skipped": self.skipped, "dropout in": self.dropout}

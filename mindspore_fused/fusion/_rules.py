@@ -94,6 +94,7 @@ _RULES: dict[str, Rule] = {
     f"{_BERT}.BertSelfAttention": partial(_attention, _known_attention.MindoneBert),
     f"{_BERT}.BertSdpaSelfAttention": partial(_attention, _known_attention.MindoneBert),
 }
+_TWINNED = (nn.LayerNorm, nn.GELU, nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _WITHOUT_CPU_KERNEL = (mint.nn.GELU, mint.nn.LayerNorm, mint.nn.functional.gelu)
 _FUSED_ON_ASCEND = (*_WITHOUT_CPU_KERNEL, nn.LayerNorm, nn.GELU, ms.ops.GeLU)
 
@@ -123,7 +124,14 @@ def _for_class(cell: nn.Cell) -> Outcome | None:
     if _name(kind) in _RULES:
         return if_faster(_RULES[_name(kind)](cell), kind)
     if bases:
-        return Skip(f"a subclass of {bases[0].__name__} may compute something else")
+        cure = (
+            f"subclass msf.nn.{bases[0].__name__}"
+            if bases[0] in _TWINNED
+            else "use register_fusion"
+        )
+        return Skip(
+            f"a subclass of {bases[0].__name__} may compute something else. By hand: {cure}"
+        )
     return None
 
 

@@ -115,6 +115,12 @@ class WithVar(Affine):
         return (x - x.mean(-1, True)) / (variance + 1e-5).sqrt() * self.weight + self.bias
 
 
+class WithVarMean(Affine):
+    def construct(self, x):
+        variance, mean = ops.var_mean(x, -1, keepdims=True)
+        return (x - mean) * ops.rsqrt(variance + 1e-5) * self.weight
+
+
 class TensorConstants(nn.Cell):
     def __init__(self):
         super().__init__()

@@ -150,3 +150,23 @@ class OverQueries(WithDense):
     def construct(self, x):
         q, k, v = self.split(self.query(x)), self.split(self.key(x)), self.split(self.value(x))
         return (ops.softmax(q @ k.swapaxes(2, 3), 2) @ v).swapaxes(1, 2).reshape(x.shape)
+
+
+class Recent(WithDense):
+    """Its slices do nothing to a short input."""
+
+    def attend(self, x, memory):
+        q, k, v = (
+            self.split(self.query(x)),
+            self.split(self.key(memory)),
+            self.split(self.value(memory)),
+        )
+        return (ops.softmax(q @ k.swapaxes(2, 3), -1) @ v).swapaxes(1, 2).reshape(x.shape)
+
+    def construct(self, x):
+        return self.attend(x, x[:, -32:])
+
+
+class AsLongAsTheQueries(Recent):
+    def construct(self, x, memory):
+        return self.attend(x, memory[:, : x.shape[1]])

@@ -70,6 +70,8 @@ def test_left_alone(make, reason):
         (cells.FromOnnx, (X, MASK), (inputs(1, 10, 12), MASK)),  # It cuts the sequence in two.
         (cells.WithDense, (X, MASK), (X, MASK < 0)),
         (cells.Windowed, (X,), (inputs(2, 31, 12),)),
+        (cells.Recent, (X,), (inputs(2, 40, 12),)),
+        (cells.AsLongAsTheQueries, (X, X), (X, inputs(2, 9, 12))),
         (cells.ScaledByLength, (X,), (inputs(2, 6, 12),)),
     ],
 )

@@ -27,6 +27,7 @@ X, DY = (normal(np.random.default_rng(i), (2, 5, converted.WIDTH)) for i in rang
         (converted.InPlace, "LayerNorm"),
         (converted.FromMoments, "LayerNorm"),
         (converted.WithVar, "LayerNorm"),
+        (converted.WithVarMean, "LayerNorm"),
         (converted.TanhForm, "Gelu"),
         (converted.TensorConstants, "Gelu"),
         (converted.FromChildren, "Gelu"),
@@ -140,7 +141,7 @@ class ThroughNumPy(converted.Bare):
         (partial(converted.Module3, axis=0), "formula differs"),
         (converted.Unbiased, "formula differs"),
         (converted.EpsOutside, "formula differs"),
-        (converted.Clamped, "formula differs"),
+        (converted.Clamped, "no plain arithmetic"),
         (converted.RootMeanSquare, "an RMSNorm"),
         (partial(converted.LayerNorm, root_two=1.41), "formula differs"),
         (Counting, "side effect"),
@@ -171,6 +172,21 @@ class ByLength(converted.Bare):
         return super().construct(x) if x.shape[0] < 100 else x
 
 
+class Truncating(converted.Bare):
+    def construct(self, x):
+        return super().construct(x[:, :64])
+
+
+class Squeezing(converted.Bare):
+    def construct(self, x):
+        return super().construct(x.squeeze())
+
+
+class ByLen(converted.Bare):
+    def construct(self, x):
+        return x if len(x) == 1 else super().construct(x)
+
+
 class WithOption(converted.Bare):
     def construct(self, x, residual=None, skips=False):
         total = x if residual is None else x + residual
@@ -188,6 +204,9 @@ CUBE = normal(np.random.default_rng(2), (converted.WIDTH,) * 3)
         (converted.Module3, X, [lambda cell: cell(X.astype(ms.float64))]),
         (converted.Branching, X, [lambda cell: cell.set_train()(X)]),
         (ByLength, X, [lambda cell: cell(ms.ops.tile(X, (60, 1, 1)))]),
+        (Truncating, X, [lambda cell: cell(ms.ops.tile(X, (1, 20, 1)))]),
+        (Squeezing, X, [lambda cell: cell(X[:1])]),
+        (ByLen, X, [lambda cell: cell(X[:1])]),
         (WithOption, X, [lambda cell: cell(X, DY), lambda cell: cell(X, None, True)]),
     ],
 )
@@ -199,7 +218,7 @@ def test_call_that_was_not_confirmed_runs_the_original(mode, make, covered, othe
     count = BEST_CPU.backend.launches("LayerNorm")
     _planned._say_once.cache_clear()
     with pytest.warns(UserWarning, match="runs its original code"):
-        assert all((exact(call(cell)) == exact(call(stock))).all() for call in others)
+        assert all(np.array_equal(exact(call(cell)), exact(call(stock))) for call in others)
     assert BEST_CPU.backend.launches("LayerNorm") == count
 
 
@@ -243,3 +262,17 @@ def test_follows_a_global(monkeypatch):
     assert msf.fuse(cell).fused
     monkeypatch.setitem(globals(), "EPS", 2.0)
     assert (exact(cell(X)) == exact(normalised(X))).all()
+
+
+@pytest.mark.parametrize("change", ["attribute", "class"])
+def test_follows_what_was_not_there(change):
+    class Cell(converted.Bare):
+        def construct(self, x):
+            return super().construct(x) * getattr(self, "gain", 1.0)
+
+    stock, cell = Cell(), Cell()
+    assert msf.fuse(cell).fused
+    if change == "class":
+        Cell.construct = lambda self, x: x + 1
+    stock.gain = cell.gain = 3.0 if change == "attribute" else 1.0
+    assert np.array_equal(exact(cell(X)), exact(stock(X)))

@@ -59,6 +59,16 @@ class Loss(nn.Cell):
         return -self.sum(self.log(exps / self.sum(exps, -1)) * chosen, -1).mean()
 
 
+class SoftLabels(nn.Cell):
+    def construct(self, logits, targets):
+        return -(ops.log_softmax(logits) * targets).sum(-1)
+
+
+class Spread(nn.Cell):
+    def construct(self, x):
+        return ops.sqrt(((x - x.mean()) ** 2).mean())
+
+
 @pytest.mark.parametrize(
     ("make", "said"),
     [
@@ -67,6 +77,8 @@ class Loss(nn.Cell):
         (Pooling, "By hand: msf.ops.attention("),
         (Loss, "a softmax cross-entropy"),
         (converted.RootMeanSquare, "holds an RMSNorm"),
+        (SoftLabels, "holds a softmax cross-entropy"),
+        (Spread, None),
         (FusedByHand, None),
         (Classifier, None),
     ],

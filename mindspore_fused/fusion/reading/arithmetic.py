@@ -26,6 +26,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda x: 1 / x,
     "Erf": np.vectorize(math.erf, otypes=[float]),
     "Erfc": np.vectorize(math.erfc, otypes=[float]),
+    "Exp": np.exp,
     "Tanh": np.tanh,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }

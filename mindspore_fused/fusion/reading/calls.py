@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import mindspore as ms
-import numpy as np
 from mindspore import Tensor, nn
 
 from mindspore_fused.fusion._change import original_class
 
 FREE = -1
 ANY_RANK = -2
+TIED = -3  # Free, but the same wherever it stands in a call.
 
 
 class Operand(NamedTuple):
@@ -34,17 +34,19 @@ class Operand(NamedTuple):
             return len(wanted) == 1 or (bool(shape) and _is_width(shape[-1], wanted[-1]))
         if len(shape) != len(wanted) or ANY_RANK in shape:
             return False
-        leading = all(size in (FREE, given) for given, size in zip(shape[:-1], wanted))
+        leading = all(size in (FREE, TIED, given) for given, size in zip(shape[:-1], wanted))
         return leading and (not shape or _is_width(shape[-1], wanted[-1]))
 
     def __str__(self) -> str:
-        sizes = [{FREE: "*", ANY_RANK: "..."}.get(size, str(size)) for size in self.shape]
+        sizes = [
+            {FREE: "*", TIED: "*", ANY_RANK: "..."}.get(size, str(size)) for size in self.shape
+        ]
         return f"({', '.join(sizes)})"
 
 
 def _is_width(given: int, wanted: int) -> bool:
     """A width that a graph does not know is checked against the weights when it runs."""
-    return wanted in (FREE, given) or given < 0
+    return wanted in (FREE, TIED, given) or given < 0
 
 
 # By parameter. An argument that is no Tensor stands as it is, and one at its default is left out.
@@ -90,6 +92,8 @@ def _placeholder(value: Any) -> Any:
         return value
     if ANY_RANK in value.shape:
         return Tensor(shape=None, dtype=value.ms_dtype)
-    if FREE in value.shape:
-        return Tensor(shape=[None if n == FREE else n for n in value.shape], dtype=value.ms_dtype)
-    return Tensor(np.zeros(value.shape, np.float32), value.ms_dtype)
+    if min(value.shape, default=0) < 0:
+        return Tensor(shape=[None if n < 0 else n for n in value.shape], dtype=value.ms_dtype)
+    return Tensor(
+        shape=value.shape, dtype=value.ms_dtype, init=ms.common.initializer.Zero()
+    )  # It is never filled.

@@ -16,13 +16,15 @@ _OPERATORS = {"@": "matmul", "BINARY_MATRIX_MULTIPLY": "matmul", "**": "pow", "B
 
 class Code(NamedTuple):
     digest: str
-    attributes: frozenset[str]  # With its strings, which `getattr` may get.
+    attributes: frozenset[str]
+    strings: frozenset[str]  # `getattr` may get them.
     globals: frozenset[str]
     calls: frozenset[str]  # The functions, methods and operators that may act on a Tensor.
     constants: tuple[object, ...]
     stores: bool  # To something that outlives the call.
     stores_items: bool
     loops: bool  # For a count that no container limits.
+    measures: bool  # It takes `len` of what may be a Tensor.
     branches: bool  # On more than a flag, or whether something is None.
 
 
@@ -43,6 +45,10 @@ def _is_decision(before: dis.Instruction, step: dis.Instruction) -> bool:
     is_jump = "JUMP_IF" in step.opname or "_IF_" in step.opname
     is_on_flag = before.opname in ("IS_OP", "LOAD_ATTR") or "NONE" in step.opname
     return step.opname in ("COMPARE_OP", "CONTAINS_OP") or (is_jump and not is_on_flag)
+
+
+def _is_len_of_a_local(first: dis.Instruction, third: dis.Instruction) -> bool:
+    return first.opname == "LOAD_GLOBAL" and first.argval == "len" and third.opname not in _LOOKUPS
 
 
 def _call(before: dis.Instruction, step: dis.Instruction) -> str | None:
@@ -66,11 +72,13 @@ def glance(code: CodeType) -> Code:
     return Code(
         digest=hashlib.sha256(text.encode()).hexdigest(),
         attributes=named_by(*_LOOKUPS) | strings,
+        strings=frozenset(strings),
         globals=global_names,
         calls=frozenset(filter(None, map(_call, steps, steps[1:]))) | global_names,
         constants=tuple(constants),
         stores=bool(named_by(*_STORES) or named_by("STORE_DEREF") & set(code.co_freevars)),
         stores_items=any(step.opname in ("STORE_SUBSCR", "STORE_SLICE") for step in steps),
         loops="range" in global_names or any(map(_is_while, bodies)),
+        measures=any(map(_is_len_of_a_local, steps, steps[2:])),
         branches=bool(global_names & {"min", "max"}) or any(map(_is_decision, steps, steps[1:])),
     )

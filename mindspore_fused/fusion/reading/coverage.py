@@ -4,31 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from mindspore_fused.fusion._plans import Attention, Cover, Gelu, LayerNorm
 from mindspore_fused.fusion.reading import attention, rows
-from mindspore_fused.fusion.reading.calls import ANY_RANK, FREE, Call, Operand
-from mindspore_fused.fusion.reading.graph import Unreadable
+from mindspore_fused.fusion.reading.calls import ANY_RANK, FREE, TIED, Call, Operand
+from mindspore_fused.fusion.reading.graph import Graph, Unreadable
 from mindspore_fused.fusion.reading.reader import Reader
 from mindspore_fused.fusion.reading.views import Mismatch
 
-_ROW_DTYPES = ("float32", "float16", "bfloat16")
-# A pattern, and a call that tests it: all the sizes that it leaves free are different there.
-Widening = tuple[Call, Call]
+_DTYPES = ("float32", "float16", "bfloat16")
+# `x[:, :512]` does nothing to a short input, and then leaves no op. Such a call is only compiled.
+_HUGE = 100_003
 
 
-def _holds(reader: Reader, pattern: Call, other: Call, is_same: Callable[[Call], bool]) -> bool:
+class _Widening(NamedTuple):
+    """A pattern, and calls that test it: the sizes that it leaves free are different there."""
+
+    pattern: Call
+    small: Call
+    huge: tuple[Call, ...] = ()
+
+
+def _holds(reader: Reader, widening: _Widening, is_same: Callable[[Call], bool]) -> bool:
     try:
-        return is_same(other) and reader.takes_one_path(pattern)
+        is_alike = is_same(widening.small) and reader.takes_one_path(widening.pattern)
+        # The compiler would build a constant that has the input's size.
+        constants = reader.graph(widening.small).find("Constant") if is_alike else []
+        is_light = not any(node.dtype and max(node.shape, default=1) > 1 for node in constants)
+        return is_alike and is_light and all(map(is_same, widening.huge))
     except (Unreadable, Mismatch):
         return False
 
 
 def _widest(
-    reader: Reader, call: Call, widenings: Iterator[Widening], is_same: Callable[[Call], bool]
-) -> Widening:
-    return next((pair for pair in widenings if _holds(reader, *pair, is_same)), (call, call))
+    reader: Reader, call: Call, widenings: Iterator[_Widening], is_same: Callable[[Call], bool]
+) -> _Widening:
+    return next((w for w in widenings if _holds(reader, w, is_same)), _Widening(call, call))
 
 
 def _with(call: Call, names: Any, **changes: Any) -> Call:
@@ -36,49 +48,63 @@ def _with(call: Call, names: Any, **changes: Any) -> Call:
 
 
 def row_covers(reader: Reader, call: Call) -> list[Cover]:
-    floats = [n for n, v in call.items() if isinstance(v, Operand) and v.dtype in _ROW_DTYPES]
+    floats = [n for n, v in call.items() if isinstance(v, Operand) and v.dtype in _DTYPES]
     call = _with(call, floats, dtype="float32")
-    plan = rows.match(reader.pure_graph(call, widened=True))
+    first = reader.pure_graph(call, widened=True)
+    plan = rows.match(first)
 
-    def is_same(other: Call, **options: bool) -> bool:
-        return rows.computes(reader.pure_graph(other, **options), plan)
+    def is_same(other: Call, training: bool = False) -> bool:
+        graph = reader.pure_graph(other, training=training, widened=True)
+        shape = other[plan.operands[0]].shape
+        if _HUGE in shape:
+            return graph.output.shape == shape and _ops(graph) == _ops(first)
+        return rows.computes(graph, plan)
 
-    widenings = _row_widenings(call, plan)
-    pattern, _ = _widest(reader, call, widenings, lambda c: is_same(c, widened=True))
+    pattern = _widest(reader, call, _row_widenings(call, plan), is_same).pattern
     mode: bool | None = False
     with suppress(Unreadable, Mismatch):
-        if not reader.asks_if_training or is_same(call, training=True, widened=True):
+        if not reader.asks_if_training or is_same(call, training=True):
             mode = None
 
     covers, faults = [], []
-    for dtype in _ROW_DTYPES:
+    for dtype in _DTYPES:
         typed = _with(call, floats, dtype=dtype)
         try:
-            if not is_same(typed):
+            graph = reader.pure_graph(typed)
+            if not rows.computes(graph, plan):
                 raise Mismatch(f"its formula differs in {dtype}")
-            eager = reader.confirm(typed, plan, rows.meaning)
+            dtypes = reader.confirm(typed, plan, rows.meaning), graph.output.dtype
+            covers.append(Cover(_with(pattern, floats, dtype=dtype), plan, *dtypes, mode))
         except (Unreadable, Mismatch) as fault:
             faults.append(fault)
-            continue
-        compiled = reader.graph(typed).output.dtype
-        covers += [Cover(_with(pattern, floats, dtype=dtype), plan, eager, compiled, mode)]
-    if all(
-        cover.call[plan.operands[0]].dtype == "bfloat16" for cover in covers
-    ):  # It ran no probe.
+    was_probed = any(cover.call[plan.operands[0]].dtype != "bfloat16" for cover in covers)
+    if not was_probed:
         raise faults[0]
     return covers
 
 
-def _row_widenings(call: Call, plan: Gelu | LayerNorm) -> Iterator[Widening]:
+def _ops(graph: Graph) -> list[str]:
+    return sorted(node.op for node in graph.nodes if node.op not in ("Constant", "Reshape"))
+
+
+def _row_widenings(call: Call, plan: Gelu | LayerNorm) -> Iterator[_Widening]:
     *leading, width = call[plan.operands[0]].shape
     has_weights = isinstance(plan, LayerNorm) and (plan.weight or plan.bias)
-    widths = [(width, width)] if has_weights else [(FREE, width + 7), (width, width)]
+    widths = [] if has_weights else [(FREE, width + 7, _HUGE)]
     ranks: list[tuple[Any, Any]] = [((ANY_RANK,), () if leading else (2, 3))]
     ranks += [((FREE,) * len(leading), tuple(4 if size == 5 else 5 for size in leading))]
-    for free, sizes in ranks:
-        for last, size in widths:
-            pattern = _with(call, plan.operands, shape=(*free, last))
-            yield pattern, _with(call, plan.operands, shape=(*sizes, size))
+
+    def shaped(*shape: int) -> Call:
+        return _with(call, plan.operands, shape=shape)
+
+    for free, small in ranks:
+        for any_width, small_width, huge_width in [*widths, (width,) * 3]:
+            sizes = [*leading, width]
+            huge = [shaped(*[_HUGE] * len(leading), huge_width)]
+            if len(sizes) > 3:  # All at once they would have over 2**63 elements.
+                axes = range(len(sizes) - (huge_width == width))
+                huge = [shaped(*sizes[:axis], _HUGE, *sizes[axis + 1 :]) for axis in axes]
+            yield _Widening(shaped(*free, any_width), shaped(*small, small_width), tuple(huge))
 
 
 def attention_covers(reader: Reader, call: Call) -> list[Cover]:
@@ -89,15 +115,16 @@ def attention_covers(reader: Reader, call: Call) -> list[Cover]:
     def is_same(other: Call) -> bool:
         return attention.match(reader.pure_graph(other)) == plan
 
-    pattern, small = _widest(reader, call, _attention_widenings(call, plan), is_same)
-    for wider, other in _mask_widenings(pattern, small, plan):
-        if not _holds(reader, wider, other, is_same):
+    widest = _widest(reader, call, _attention_widenings(call, plan), is_same)
+    pattern, small = widest.pattern, widest.small
+    for wider in _mask_widenings(widest, plan):
+        if not _holds(reader, wider, is_same):
             break
-        pattern = wider
+        pattern = wider.pattern
     covers = _in_each_mode(reader, pattern, small)
     if reader.is_under_to_float:  # What it is given then depends on the mode, and on its caller.
         dtype = "float16" if call[plan.operands[0]].dtype == "float32" else "float32"
-        floats = [name for name in plan.operands if call[name].dtype in _ROW_DTYPES]
+        floats = [name for name in plan.operands if call[name].dtype in _DTYPES]
         for names in dict.fromkeys([frozenset(plan.operands[:3]), frozenset(floats)]):
             with suppress(Unreadable, Mismatch):
                 typed = [_with(one, names, dtype=dtype) for one in (pattern, small)]
@@ -119,53 +146,50 @@ def _in_each_mode(reader: Reader, pattern: Call, call: Call) -> list[Cover]:
     return covers
 
 
-def _attention_widenings(call: Call, plan: Attention) -> Iterator[Widening]:
-    """The batch, the lengths, or both are free."""
-    roles = dict.fromkeys(plan.operands[:3], plan.layout[:2] + "W")
-    if plan.mask:
-        rank = len(call[plan.operands[3]].shape)
-        roles[plan.operands[3]] = "".join(
-            "BHSS"[axis] for axis in plan.mask.axes or range(4 - rank, 4)
-        )
-    batch, length = (call[plan.operands[0]].shape[plan.layout.index(role)] for role in "BS")
-
-    def resized(free: str, size_for: Callable[[str, int], int]) -> Call:
-        shapes = {
-            name: tuple(
-                size_for(role, n) if role in free else n for role, n in zip(axes, call[name].shape)
-            )
-            for name, axes in roles.items()
-        }
-        return {
-            name: v._replace(shape=shapes[name]) if name in shapes else v
-            for name, v in call.items()
-        }
-
-    def other(role: str, size: int) -> int:
-        if role == "B":
-            return (3 if batch == 2 else 2) if size == batch else size
-        # A mask's 1 stays, and the keys' length stays apart from the queries'.
-        return (
-            (7 if size != 7 else 5)
-            if size == length
-            else (11 if size != 11 else 9)
-            if size > 1
-            else 1
-        )
-
-    for free in ("BS", "B", "S"):
-        yield resized(free, lambda _, __: FREE), resized(free, other)
-
-
-def _mask_widenings(pattern: Call, call: Call, plan: Attention) -> Iterator[Widening]:
-    """Any mask of rank 4, then any at all. A reshape that happens to do nothing leaves no op."""
-    if not plan.mask or plan.mask.axes:
-        return
+def _scores(call: Call, plan: Attention) -> dict[str, int]:
+    """The sizes of the batch, the heads, the queries and the keys."""
     query, key = (call[name].shape for name in plan.operands[:2])
     batch, along = map(plan.layout.index, "BS")
-    scores = (query[batch], plan.heads, query[along], key[along])
-    for free, shape in (((FREE,) * 4, scores), ((ANY_RANK,), scores[2:])):
-        yield (
-            _with(pattern, plan.operands[3:], shape=free),
-            _with(call, plan.operands[3:], shape=shape),
-        )
+    return {"B": query[batch], "H": plan.heads, "Q": query[along], "K": key[along]}
+
+
+def _resized(call: Call, plan: Attention, **sizes: int) -> Call:
+    query, key, value, *mask = plan.operands
+    roles = {name: plan.layout[:2].replace("S", "K") + "W" for name in (key, value)}
+    roles[query] = plan.layout[:2].replace("S", "Q") + "W"
+    if plan.mask:
+        axes = plan.mask.axes or range(4 - len(call[mask[0]].shape), 4)
+        roles[mask[0]] = "".join("BHQK"[axis] for axis in axes)
+    old, resized = _scores(call, plan), dict(call)
+    for name, letters in roles.items():
+        pairs = zip(letters, call[name].shape)
+        shape = [sizes[role] if role in sizes and n == old[role] else n for role, n in pairs]
+        resized[name] = call[name]._replace(shape=tuple(shape))
+    return resized
+
+
+def _attention_widenings(call: Call, plan: Attention) -> Iterator[_Widening]:
+    """The batch, the lengths, or both are free."""
+    old = _scores(call, plan)
+    batch, length = 3 if old["B"] == 2 else 2, 5 if 7 in (old["Q"], old["K"]) else 7
+    lengths: list[list[dict[str, int]]] = []  # The pattern's, the small ones and the huge ones.
+    if plan.operands[0] not in plan.operands[1:3]:
+        pairs = [(FREE, FREE), (length, length + 4), (_HUGE, _HUGE + 2), (_HUGE + 2, _HUGE)]
+        lengths.append([{"Q": queries, "K": keys} for queries, keys in pairs])
+    if old["Q"] == old["K"]:
+        lengths.append([{"Q": size, "K": size} for size in (TIED, length, _HUGE)])
+    fixed: list[dict[str, int]] = [{}] * 4
+    batches = [{"B": size} for size in (FREE, batch, _HUGE, _HUGE)]
+    choices = [(batches, one) for one in (*lengths, fixed[:3])] + [(fixed, one) for one in lengths]
+    for choice in choices:
+        pattern, small, *huge = [_resized(call, plan, **b, **s) for b, s in zip(*choice)]
+        yield _Widening(pattern, small, tuple(huge))
+
+
+def _mask_widenings(widest: _Widening, plan: Attention) -> Iterator[_Widening]:
+    """Any mask of rank 4, then any at all. A reshape that happens to do nothing leaves no op."""
+    if plan.mask and not plan.mask.axes:
+        call, mask = (*widest.huge, widest.small)[0], plan.operands[3:]
+        scores = tuple(_scores(call, plan).values())
+        for free, shape in (((FREE,) * 4, scores), ((ANY_RANK,), scores[2:])):
+            yield _Widening(_with(widest.pattern, mask, shape=free), _with(call, mask, shape=shape))

@@ -206,6 +206,8 @@ class _Parser:
             return (
                 replace(inputs[0], op="Dropout", **form) if inputs[1].value == 0 else Node("Mask")
             )
+        if spelling == "TupleGetItem" and inputs[0].op == "ReduceStd":
+            return replace(inputs[0], op=("Std", "ReduceMean")[inputs[1].value], **form)
         op = spelling.removeprefix("Inplace")
         op = op if op == "View" else op.removesuffix("View")
         is_in_place = spelling.startswith("Inplace")

@@ -36,7 +36,7 @@ def guesses(survey: Survey, defaults: Mapping[str, Any], attends: bool) -> list[
     if named:
         return [masked(named[0])] if named[0] in required else [plain, masked(named[0])]
     # A converter names its arguments x, x0 and so on.
-    return [masked(required[-1])[:1] + plain if len(required) in (2, 4) else plain]
+    return [masked(required[-1]) + plain if len(required) in (2, 4) else plain]
 
 
 def _widths(survey: Survey) -> list[int]:

@@ -22,7 +22,9 @@ from mindspore_fused.fusion.reading.views import Mismatch
 
 _TOLERANCES = {"float32": 5e-5, "float16": 2e-2, "bfloat16": 1e-1}
 _MOST_PROBE_WORK = 10**10  # Multiplications.
-_SHAPE_CALLS = {"shape", "size", "numel", "ndim", "dim", "len", "rank", "tensorshape", "dynshape"}
+_SHAPE_CALLS = {"shape", "size", "numel", "ndim", "dim", "rank", "tensorshape", "dynshape"}
+# At dynamic shapes the compiler gives these a value all the same, and so hides a branch.
+_FOLDED_CALLS = {"nbytes", "strides", "stride", "constexpr"}
 
 
 class Reader:
@@ -64,8 +66,14 @@ class Reader:
 
     def takes_one_path(self, pattern: Call) -> bool:
         """Whether no free size decides what it does. No number of probes could show that."""
-        may_branch = any(code.branches for code in self._survey.own_code)
-        if not (may_branch and self._survey.calls & _SHAPE_CALLS):
+        calls, own_code = self._survey.calls, self._survey.own_code
+        if "squeeze" in calls:  # It may take any axis of size 1.
+            return False
+        if not any(code.branches for code in own_code):
+            return True
+        if calls & _FOLDED_CALLS or any(code.measures for code in own_code):
+            return False
+        if not calls & _SHAPE_CALLS:
             return True
         try:
             return not self.graph(pattern).has_branches

@@ -86,7 +86,7 @@ def _probes(graph: Graph) -> list[Any]:
         raise Mismatch("it does other work too")
     x = arguments[0]
     if not x.shape or not all(_is_a_row(weight, x) for weight in weights):
-        raise Mismatch("its weights do not lie along the last axis")
+        raise Mismatch("it has a Parameter that does not lie along the last axis")
     if math.prod(x.shape) > _LARGEST_INPUT:
         raise Mismatch(f"it takes only an input of shape {x.shape}, which is too large to probe")
     rng = np.random.default_rng(0)
@@ -97,6 +97,6 @@ def _probes(graph: Graph) -> list[Any]:
         try:
             got = evaluate(graph.nodes, values)
         except NotArithmetic as op:
-            raise Mismatch(f"its formula differs, by a {op}") from None
+            raise Mismatch(f"it uses {op}, which is no plain arithmetic") from None
         probes.append(({x.value: values[x]}, {node.value: values[node] for node in weights}, got))
     return probes

@@ -15,16 +15,17 @@ from typing import Any, Callable, NamedTuple
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn
-from mindspore.ops import Primitive
 
 from mindspore_fused._runtime import bookkeeping, is_wrapped
 from mindspore_fused.fusion._change import original_class
 from mindspore_fused.fusion.reading.code import Code, glance
 
+Primitive = ms.ops.Primitive
 _MOST_SETTINGS = 1000
 _LIBRARIES = {"mindspore", "mindspore_fused", "numpy", "math", "builtins", "operator", "typing"}
 _PLAIN = (type(None), bool, int, float, str, slice, type(...), np.generic, ms.dtype.Type)
 _EDITS = {"append", "extend", "insert", "pop", "clear", "update", "setdefault", "add", "remove"}
+_REFLECTION = {"getattr", "hasattr", "vars"}
 _WRAPPED_BY = {
     MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
@@ -135,14 +136,15 @@ class Survey:
     def __init__(self, cell: nn.Cell, beyond: Callable[[nn.Cell], bool] = lambda _: False) -> None:
         self._beyond = beyond
         self.names = {"construct"}
+        self.own_code: set[Code] = set()  # Not MindSpore's.
         known = 0
-        while known < len(self.names):  # A helper may name more of an object that we have passed.
-            known = len(self.names)
+        # A helper may name more of an object that the walk has passed.
+        while known < len(self.names) + len(self.own_code):
+            known = len(self.names) + len(self.own_code)
             self._walk(cell)
 
     def _walk(self, cell: nn.Cell) -> None:
         self.values: list[Any] = [cell]
-        self.own_code: list[Code] = []  # Not MindSpore's.
         parts: list[Setting] = []
         seen = set()
         for index, owner in enumerate(self.values):  # It grows meanwhile.
@@ -161,9 +163,11 @@ class Survey:
         self.settings = Settings(_describe_cell(cell), tuple(parts))
 
     def _parts(self, owner: Any) -> Iterator[tuple[str, Any]]:
-        if _is_plain(owner) or isinstance(owner, (Tensor, Primitive, np.ndarray)):
+        if _is_plain(owner) or isinstance(owner, (Tensor, np.ndarray)):
             return
-        if isinstance(owner, (tuple, list, dict)):
+        if isinstance(owner, Primitive):
+            yield from [("attribute", "fn")] * _is_constexpr(owner)
+        elif isinstance(owner, (tuple, list, dict)):
             keys = owner if isinstance(owner, dict) else range(len(owner))
             yield from (("item", key) for key in list(keys)[: _MOST_SETTINGS + 1])
         elif type(owner) in _WRAPPED_BY:
@@ -181,7 +185,7 @@ class Survey:
                 yield "attribute", "__wrapped__"
             return
         code = glance(function.__code__)
-        self.own_code.append(code)
+        self.own_code.add(code)
         self.names |= code.attributes
         yield from (
             ("attribute", n) for n in ("__defaults__", "__kwdefaults__") if getattr(function, n)
@@ -197,6 +201,7 @@ class Survey:
         if is_cell:
             classes = [c for c in original_class(owner).__mro__ if c not in nn.Cell.__mro__]
         members = _members(owner)
+        sought = {s for code in self.own_code if code.globals & _REFLECTION for s in code.strings}
         names = self.names | {"__call__"} | (members if self._reads_any(owner) else set())
         for name in sorted(names - bookkeeping() if is_cell else names):
             definers = [c for c in classes if name in vars(c) and c is not object]
@@ -204,7 +209,12 @@ class Survey:
                 mro = type(owner).__mro__
                 yield "inherited", (mro.index(definer) - len(mro), name)
             is_computed = any(isinstance(vars(c)[name], property) for c in definers)
-            if (name in members or definers) and not is_computed and name != "construct":
+            is_sought = name in sought  # As by `hasattr`, so its absence counts.
+            if (
+                (name in members or definers or is_sought)
+                and not is_computed
+                and name != "construct"
+            ):
                 yield "attribute", name
         if isinstance(owner, type) and "construct" in vars(owner):
             yield "attribute", "construct"
@@ -212,7 +222,7 @@ class Survey:
     def _reads_any(self, owner: Any) -> bool:
         if isinstance(owner, (nn.CellList, nn.SequentialCell, nn.CellDict)):
             return True
-        by_reflection = any(code.globals & {"getattr", "vars"} for code in self.own_code)
+        by_reflection = any(code.globals & _REFLECTION for code in self.own_code)
         walks = self.names & {"cells", "name_cells", "get_parameters", "trainable_params"}
         return isinstance(owner, nn.Cell) and (by_reflection or bool(walks))
 
@@ -220,9 +230,12 @@ class Survey:
     def calls(self) -> set[str]:
         """In lower case, without underscores: `ops.ReduceMean` and `reduce_mean` are one."""
         names = {name for code in self.own_code for name in code.calls}
-        for value in self.values:
+        for setting, value in zip(self.settings.parts, self.values[1:]):
+            owner = self.values[setting.owner]
+            if isinstance(owner, nn.Cell) and is_library(owner):
+                continue
             if isinstance(value, Primitive):
-                names.add(value.name)
+                names.add("constexpr" if _is_constexpr(value) else value.name)
             elif isinstance(value, FunctionType) and module_of(value).startswith("mindspore."):
                 names.add(value.__name__)
         return {name.lower().replace("_", "").removesuffix("ext") for name in names}
@@ -230,7 +243,8 @@ class Survey:
     @property
     def constants(self) -> list[Any]:
         held = [v.item() if isinstance(v, Tensor) and not is_weight(v) else v for v in self.values]
-        return [c for code in self.own_code for c in code.constants] + list(filter(_is_plain, held))
+        codes = sorted(self.own_code, key=lambda code: code.digest)
+        return [c for code in codes for c in code.constants] + list(filter(_is_plain, held))
 
     @property
     def has_effect(self) -> bool:
@@ -240,6 +254,10 @@ class Survey:
         holds_container = any(isinstance(value, (list, dict, set)) for value in self.values)
         writes = any(code.stores or code.globals & {"print", "setattr", "open"} for code in own)
         return writes or (edits and holds_container)
+
+
+def _is_constexpr(primitive: Any) -> bool:
+    return isinstance(getattr(primitive, "fn", None), FunctionType)
 
 
 def _members(owner: Any) -> set[str]:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from mindspore import nn
 
 from mindspore_fused.fusion.reading.graph import Graph, Node
@@ -33,16 +34,18 @@ STOCK_OP = {
 
 _PRODUCT, _SUM = "matmul batchmatmul bmm baddbmm mm einsum", "sum reducesum"
 _MEAN = "mean reducemean var std varmean stdmean moments"
+_LOG_SOFTMAX = ["exp softmax logsoftmax logsumexp", "log logsoftmax logsumexp"]
 # A Cell needs one word of each group. With the likely ones, it is reported even if unread.
 _LIKELY = [
     (ATTENTION, ["softmax", _PRODUCT]),
     (GELU, ["erf erfc gelu"]),
-    (GELU, ["tanh sigmoid", "cubic"]),
+    (GELU, ["tanh sigmoid exp", "cubic"]),
     (NORMALISATION, [_MEAN, "sqrt rsqrt std"]),
     (NORMALISATION, ["layernorm rmsnorm"]),
-    (CROSS_ENTROPY, ["exp", "log", _SUM, "onehot"]),
+    (CROSS_ENTROPY, [*_LOG_SOFTMAX, "onehot"]),
 ]
 _POSSIBLE = [
+    (CROSS_ENTROPY, [*_LOG_SOFTMAX, _SUM]),
     (ATTENTION, ["exp", _SUM, _PRODUCT]),
     (NORMALISATION, [f"{_MEAN} {_SUM}", "sqrt rsqrt pow"]),
 ]
@@ -105,8 +108,19 @@ def _is_root(node: Node) -> bool:
 
 
 def _is_gelu(node: Node) -> bool:
-    is_tanh_form = node.op in ("Tanh", "Sigmoid") and bool(_follows(node, 5, "Pow", "Mul"))
+    is_tanh_form = node.op in ("Tanh", "Sigmoid", "Exp") and bool(_follows(node, 5, "Pow", "Mul"))
     return is_tanh_form or node.op in ("Erf", "Erfc", "GeLU", "Gelu")
+
+
+def _is_partial(reduction: Node) -> bool:
+    axes = reduction.inputs[1].value
+    return axes is not None and 0 < np.size(axes) < max(2, len(reduction.inputs[0].shape))
+
+
+def _weighs_log_softmax(product: Node) -> bool:
+    has_labels = _follows(product, 1, "Argument") or _follows(product, 3, "OneHot")
+    logs = [log for log in _follows(product, 4, "Log") if _follows(log, 4, "Exp", "Softmax")]
+    return bool(has_labels and (logs or _follows(product, 3, "LogSoftmax", "LogSumExp")))
 
 
 def held_by(graph: Graph) -> dict[str, str]:
@@ -121,11 +135,11 @@ def held_by(graph: Graph) -> dict[str, str]:
         elif node.op in ("LayerNorm", "Var", "Std", "ReduceStd", "RmsNorm"):
             held[NORMALISATION] = RMS_NORM if node.op == "RmsNorm" else LAYER_NORM
         elif _is_root(node):
-            means = _follows(node, 8, "ReduceMean", "ReduceSum")
+            means = list(filter(_is_partial, _follows(node, 8, "ReduceMean", "ReduceSum")))
             if len(means) > 1:
                 held[NORMALISATION] = LAYER_NORM
             elif means and means[0].op == "ReduceMean":
                 held.setdefault(NORMALISATION, RMS_NORM)
-        elif node.op == "Log" and _follows(node, 4, "Exp"):
+        if node.op == "Mul" and _weighs_log_softmax(node):
             held[CROSS_ENTROPY] = CROSS_ENTROPY
     return held
