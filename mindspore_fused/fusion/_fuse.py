@@ -18,7 +18,7 @@ from mindspore_fused.fusion._change import (
     original_class,
     skips_dropout,
 )
-from mindspore_fused.fusion._planned import Planned, is_current
+from mindspore_fused.fusion._planned import Planned
 from mindspore_fused.fusion._report import Report
 from mindspore_fused.fusion._rules import changes_for
 from mindspore_fused.fusion._unknown_cells import UnknownCells
@@ -76,7 +76,7 @@ def _apply_rules(report: Report, cells: list[tuple[str, nn.Cell]]) -> set[int]:
 
 def _is_done(cell: nn.Cell, examples: list[Any]) -> bool:
     if isinstance(cell, Planned):
-        return is_current(cell, examples)
+        return bool(vars(cell)["_fused_guard"].is_current(cell, examples))
     return type(cell).__module__.startswith("mindspore_fused.")
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mindspore import nn
 
-from mindspore_fused.fusion._change import Change, Outcome, Skip, original_class
+from mindspore_fused.fusion._change import Outcome, Skip, original_class
 from mindspore_fused.fusion._planned import change_for
 from mindspore_fused.fusion._plans import LayerNorm
 from mindspore_fused.fusion._rules import if_faster
@@ -32,8 +32,7 @@ class UnknownCells:
     def __init__(self, ruled: set[int], examples: Mapping[int, Sequence[Call]]) -> None:
         self._ruled, self._examples = ruled, examples
         self._rests: dict[int, _Rest] = {}
-        self._failures: Counter[type] = Counter()
-        self._last_failure: dict[type, Finding] = {}
+        self._failures: dict[type, list[Finding]] = defaultdict(list)
         self.outcomes: dict[int, Outcome] = {}
 
     def visit(self, cell: nn.Cell) -> _Rest:
@@ -69,21 +68,20 @@ class UnknownCells:
         return _Rest(words, listed | set(held), is_partly_fused)
 
     def _recognise(self, cell: nn.Cell, kinds: set[str]) -> Finding:
-        kind = original_class(cell)
-        if self._failures[kind] >= _MOST_FAILURES:
-            return self._last_failure[kind]
+        failures = self._failures[original_class(cell)]
+        if len(failures) >= _MOST_FAILURES:
+            return failures[-1]
         finding = recognise(cell, kinds, self._examples.get(id(cell), ()))
-        if not finding.covers and finding is not self._last_failure.get(kind):
-            self._failures[kind] += finding.settings is not None
-            self._last_failure[kind] = finding
+        if finding.settings and not finding.covers and finding not in failures:
+            failures.append(finding)
         return finding
 
     def _fuse(self, cell: nn.Cell, finding: Finding, words: set[str]) -> _Rest:
         for _, part in cell.cells_and_names():
             self.outcomes.pop(id(part), None)
         plan = finding.covers[0].plan
-        change: Change = change_for(cell, finding)
-        is_norm = isinstance(plan, LayerNorm)
+        change = change_for(cell, finding)
+        is_norm = isinstance(plan, LayerNorm)  # Its fallback is stock's fused op, which is a gain.
         self.outcomes[id(cell)] = change if is_norm else if_faster(change, original_class(cell))
         if isinstance(plan, LayerNorm) and not plan.weight:  # The Cell around it may scale it.
             return _Rest(words, sightings.possible(words), False)

@@ -51,6 +51,7 @@ def _is_width(given: int, wanted: int) -> bool:
 
 # By parameter. An argument that is no Tensor stands as it is, and one at its default is left out.
 Call = dict[str, Any]
+PLAIN_ARGUMENTS = (int, float, str, type(None))
 
 
 def dtype_name(dtype: Any) -> str:

@@ -13,7 +13,7 @@ from mindspore_fused._runtime import is_wrapped
 from mindspore_fused.fusion._change import original_class
 from mindspore_fused.fusion._plans import Cover
 from mindspore_fused.fusion.reading import sightings
-from mindspore_fused.fusion.reading.calls import Call, Operand, parameters_of
+from mindspore_fused.fusion.reading.calls import PLAIN_ARGUMENTS, Call, Operand, parameters_of
 from mindspore_fused.fusion.reading.coverage import attention_covers, row_covers
 from mindspore_fused.fusion.reading.graph import Unreadable
 from mindspore_fused.fusion.reading.guesses import guesses
@@ -43,6 +43,10 @@ class Finding(NamedTuple):
     held: dict[str, str] | None = None  # What its graph holds, if there was one.
     question: tuple[Any, ...] = ()  # What `recognise` was given.
 
+    def holders(self, cell: nn.Cell) -> list[Any] | None:
+        """What holds its settings in that Cell, or None if it has others."""
+        return self.settings.holders(cell) if self.settings else None
+
 
 _known: WeakKeyDictionary[type, list[Finding]] = WeakKeyDictionary()
 
@@ -54,15 +58,13 @@ def recognise(cell: nn.Cell, kinds: set[str], examples: Sequence[Call]) -> Findi
         return Finding(reason="it does other work too")
     if "construct" in vars(cell) or any(map(is_wrapped, parts[1:])):
         return Finding(reason="a part of it has a hook or a wrapper")
-    if not all(
-        isinstance(v, (Operand, int, float, str, type(None))) for c in examples for v in c.values()
-    ):
+    if not all(isinstance(v, (Operand, *PLAIN_ARGUMENTS)) for c in examples for v in c.values()):
         return Finding(reason="it takes an argument that is neither a Tensor nor a number")
     distinct = list({repr(call): call for call in examples}.values())[:_MOST_EXAMPLES]
     known = _known.setdefault(original_class(cell), [])
     question = (kinds, distinct)
     for finding in known:
-        if finding.question == question and finding.settings and finding.settings.holders(cell):
+        if finding.question == question and finding.holders(cell):
             return finding
     survey = Survey(cell)
     finding = _read(cell, survey, kinds, distinct)

@@ -1,0 +1,67 @@
+"""Runs the plans on the fused ops. A graph gets each as a plain tuple, without its operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor
+
+from mindspore_fused import ops
+from mindspore_fused.ops._precision import cast
+
+_times, _times_transposed = ms.ops.MatMul(), ms.ops.MatMul(transpose_b=True)
+
+
+def _widened(x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype == dtype else cast(x, ms.float32)
+
+
+def gelu(x: Tensor, approximate: str, dtype: Any) -> Tensor:
+    return cast(ops.gelu(_widened(x, dtype), approximate=approximate), dtype)
+
+
+def _row(weight: Tensor | None) -> Tensor | None:
+    return weight if weight is None or weight.ndim == 1 else weight.reshape(-1)
+
+
+def layer_norm(x: Tensor, weight: Any, bias: Any, eps: float, dtype: Any) -> Tensor:
+    out = ops.layer_norm(_widened(x, dtype), x.shape[-1:], _row(weight), _row(bias), eps)
+    return cast(out, dtype)
+
+
+def _project(rows: Tensor, weights: tuple[Any, Any], projection: tuple[Any, ...]) -> Tensor:
+    _, shape, is_out_by_in, _, product_dtype, sum_dtype = projection
+    weight, bias = weights
+    matrix = cast(weight if weight.shape == shape else weight.reshape(shape), product_dtype)
+    product = (_times_transposed if is_out_by_in else _times)(cast(rows, product_dtype), matrix)
+    return product if bias is None else cast(product, sum_dtype) + cast(_row(bias), sum_dtype)
+
+
+def _bias(mask: Tensor, plan: tuple[Any, ...]) -> Tensor:
+    axes, factor, offset, outer_factor, dtype = plan
+    bias = cast(mask, dtype)
+    for axis in range(4 if axes else 0):
+        bias = bias if axis in axes else bias.expand_dims(axis)
+    bias = bias if factor == 1 else bias * factor
+    bias = bias if offset == 0 else bias + offset
+    return bias if outer_factor == 1 else bias * outer_factor
+
+
+def attention(
+    inputs: list[Tensor], weights: list[Any], plan: tuple[Any, ...], dtype: Any
+) -> Tensor:
+    projections, heads, layout, scale, inner_dtype, mask, _, _ = plan
+    split = []
+    for i in range(3):
+        x = inputs[i]
+        rows = _project(x.reshape(-1, x.shape[2]), weights[i], projections[i])
+        shape = (x.shape[0], x.shape[1], heads, rows.shape[1] // heads)
+        split.append(cast(rows, inner_dtype).reshape(shape))
+    q, k, v = split
+    bias = _bias(inputs[3], mask) if mask else None
+    out = ops.attention(q, k, v, None, bias, scale=scale, layout=layout)
+    rows = out.reshape(-1, heads * q.shape[3])
+    if len(projections) > 3:
+        rows = _project(rows, weights[3], projections[3])
+    return cast(rows, dtype).reshape(q.shape[0], q.shape[1], rows.shape[1])
