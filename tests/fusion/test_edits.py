@@ -75,9 +75,10 @@ def test_layer_calls_its_attention_by_keyword():
     assert seen == [(3, {"attn_mask", "key_padding_mask", "need_weights"})] * 2
 
 
-def test_float_padding_beside_a_bool_mask_blocks(mode):
+@pytest.mark.parametrize("value", [1, 0.25, -10000])
+def test_float_padding_beside_a_bool_mask_blocks(mode, value):
     cell = nn.MultiheadAttention(12, 3, batch_first=True)
-    args = (X, X, X, 1 - KEPT, False, Tensor(np.triu(np.ones((5, 5), bool), 1)))
+    args = (X, X, X, (1 - KEPT) * value, False, Tensor(np.triu(np.ones((5, 5), bool), 1)))
     want = exact(cell(*args)[0])
     msf.fuse(cell)
     with BEST_CPU.running("AttentionBSHD"):

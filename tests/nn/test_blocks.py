@@ -78,8 +78,12 @@ def test_attention_matches_pytorch(route, flags, padding_kind, mask_kind, rng):
     inputs = [query] * 3 if is_self else [query, sequence(6, kdim), sequence(6, vdim)]
     padding = mask(rng, padding_kind, (*batch, keys))
     attn_mask = mask(rng, mask_kind, (3 * max(batch, default=1),) * flags["per_head"] + (4, keys))
+    torch_padding = to_torch(padding)
+    if (padding_kind, mask_kind) == ("float", "bool"):  # Stock ORs this pair, and PyTorch adds it.
+        padding *= mask(rng, "bool", padding.shape)
+        torch_padding = to_torch(padding) != 0
     want = module(
-        *map(to_torch, [*inputs, padding]), flags["weights"], to_torch(attn_mask), flags["mean"]
+        *map(to_torch, inputs), torch_padding, flags["weights"], to_torch(attn_mask), flags["mean"]
     )
     layout = "BSHD" if flags["batch_first"] and batch else "SBHD"
     with route.running(*[f"Attention{layout}"] * (not flags["weights"])):
