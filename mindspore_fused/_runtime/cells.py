@@ -49,6 +49,10 @@ def precision_flags(cell: nn.Cell) -> dict[str, bool]:
     return {name: flags[name] for name in PRECISION_FLAGS & flags.keys()}
 
 
+def member_names(cell: nn.Cell) -> set[str]:
+    return set(vars(cell)).union(*[vars(cell)[table] for table in _MEMBER_TABLES])
+
+
 def copy_cell(cell: nn.Cell, new_class: Any, convert: Callable[[str, Any], Any]) -> nn.Cell:
     """A new Cell with `convert(name, member)` for each member. It has no flags and no hooks."""
     twin = new_class.__new__(new_class)

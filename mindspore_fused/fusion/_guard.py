@@ -81,13 +81,12 @@ def _admits(cover: Cover, given: dict[str, Any]) -> bool:
 
 def _fit_together(plan: Attention, given: dict[str, Any]) -> bool:
     """The Cell's own code would broadcast where the op does not."""
-    query, key, value, *mask = (given[name].shape for name in plan.operands)
-    batch, along = (0, 1) if plan.layout == "BSHD" else (1, 0)
-    scores = (query[batch], plan.heads, query[along], key[along])
-    pairs = [(query[batch], key[batch]), *zip(key[:2], value[:2])]
+    key, value, *mask = (given[name].shape for name in plan.operands[1:])
+    scores = tuple(plan.scores(given).values())
+    pairs = [(scores[0], key[plan.layout.index("B")]), *zip(key[:2], value[:2])]
     if plan.mask:
         if len(mask[0]) > 4 or mask[0] == (ANY_RANK,):
             return False
-        axes = plan.mask.axes or range(4 - len(mask[0]), 4)
+        axes = plan.mask.axes_at(len(mask[0]))
         pairs += [(size, scores[axis]) for axis, size in zip(axes, mask[0]) if size != 1]
     return all(a == b or min(a, b) < 0 for a, b in pairs)

@@ -6,6 +6,7 @@ from the Cell to a weight or a child, and an empty tuple means that there is non
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Union
 
 Path = tuple[Union[str, int], ...]
@@ -41,6 +42,9 @@ class Mask(NamedTuple):
     outer_factor: float
     dtype: str
 
+    def axes_at(self, rank: int) -> Sequence[int]:
+        return self.axes or range(4 - rank, 4)
+
 
 class Attention(NamedTuple):
     operands: tuple[str, ...]  # The parameters that give the query, key and value, and the mask.
@@ -52,6 +56,12 @@ class Attention(NamedTuple):
     mask: Mask | tuple[()]
     drops_weights: bool = False
     output_dropout: Path = ()
+
+    def scores(self, call: dict[str, Any]) -> dict[str, int]:
+        """The sizes of the batch, the heads, the queries and the keys."""
+        query, key = (call[name].shape for name in self.operands[:2])
+        batch, along = map(self.layout.index, "BS")
+        return {"B": query[batch], "H": self.heads, "Q": query[along], "K": key[along]}
 
 
 Plan = Union[Gelu, LayerNorm, Attention]

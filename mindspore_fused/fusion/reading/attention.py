@@ -9,7 +9,7 @@ from typing import Any
 from mindspore_fused._catalog.attention import attention
 from mindspore_fused.fusion._plans import Attention, Mask, Path, Projection
 from mindspore_fused.fusion.reading.graph import FLOATS, Graph, Node, needed_by
-from mindspore_fused.fusion.reading.views import Mismatch, View, in_order, number, view
+from mindspore_fused.fusion.reading.views import Mismatch, View, in_order, is_a_row, number, view
 
 # Where the batch, heads, sequence and head size are in a projection's result.
 _AXES = {"BSHD": (0, 2, 1, 3), "SBHD": (1, 2, 0, 3)}
@@ -113,7 +113,7 @@ def _projection(node: Node, otherwise: str) -> tuple[Projection, View]:
     if node.op == "Add":
         terms = sorted(node.inputs, key=lambda term: view(term).source.op == "Weight")
         summed, added = map(view, terms)
-        is_row = terms[1].shape[-1:] == node.shape[-1:] == (math.prod(terms[1].shape),)
+        is_row = is_a_row(terms[1], node)
         _require(added.source.op == "Weight" and added.is_plain and is_row, otherwise)
         _require(summed.is_plain and summed.source.shape[-1:] == node.shape[-1:], otherwise)
         product, bias = summed.source, added.source.value

@@ -146,21 +146,14 @@ def _in_each_mode(reader: Reader, pattern: Call, call: Call) -> list[Cover]:
     return covers
 
 
-def _scores(call: Call, plan: Attention) -> dict[str, int]:
-    """The sizes of the batch, the heads, the queries and the keys."""
-    query, key = (call[name].shape for name in plan.operands[:2])
-    batch, along = map(plan.layout.index, "BS")
-    return {"B": query[batch], "H": plan.heads, "Q": query[along], "K": key[along]}
-
-
 def _resized(call: Call, plan: Attention, **sizes: int) -> Call:
     query, key, value, *mask = plan.operands
     roles = {name: plan.layout[:2].replace("S", "K") + "W" for name in (key, value)}
     roles[query] = plan.layout[:2].replace("S", "Q") + "W"
     if plan.mask:
-        axes = plan.mask.axes or range(4 - len(call[mask[0]].shape), 4)
+        axes = plan.mask.axes_at(len(call[mask[0]].shape))
         roles[mask[0]] = "".join("BHQK"[axis] for axis in axes)
-    old, resized = _scores(call, plan), dict(call)
+    old, resized = plan.scores(call), dict(call)
     for name, letters in roles.items():
         pairs = zip(letters, call[name].shape)
         shape = [sizes[role] if role in sizes and n == old[role] else n for role, n in pairs]
@@ -170,7 +163,7 @@ def _resized(call: Call, plan: Attention, **sizes: int) -> Call:
 
 def _attention_widenings(call: Call, plan: Attention) -> Iterator[_Widening]:
     """The batch, the lengths, or both are free."""
-    old = _scores(call, plan)
+    old = plan.scores(call)
     batch, length = 3 if old["B"] == 2 else 2, 5 if 7 in (old["Q"], old["K"]) else 7
     lengths: list[list[dict[str, int]]] = []  # The pattern's, the small ones and the huge ones.
     if plan.operands[0] not in plan.operands[1:3]:
@@ -190,6 +183,6 @@ def _mask_widenings(widest: _Widening, plan: Attention) -> Iterator[_Widening]:
     """Any mask of rank 4, then any at all. A reshape that happens to do nothing leaves no op."""
     if plan.mask and not plan.mask.axes:
         call, mask = (*widest.huge, widest.small)[0], plan.operands[3:]
-        scores = tuple(_scores(call, plan).values())
+        scores = tuple(plan.scores(call).values())
         for free, shape in (((FREE,) * 4, scores), ((ANY_RANK,), scores[2:])):
             yield _Widening(_with(widest.pattern, mask, shape=free), _with(call, mask, shape=shape))

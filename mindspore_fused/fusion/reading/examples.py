@@ -46,9 +46,10 @@ def calls_in(model: nn.Cell, inputs: Any) -> dict[int, list[Call]]:
     args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
     try:
         with aside(eagerly=True):
-            without_amp(partial(twin, **inputs)) if isinstance(inputs, Mapping) else without_amp(
-                twin, *args
-            )
+            if isinstance(inputs, Mapping):
+                without_amp(partial(twin, **inputs))
+            else:
+                without_amp(twin, *args)
     except Exception as error:
         raise ValueError(f"the model fails on example_inputs: {error}") from error
     return calls

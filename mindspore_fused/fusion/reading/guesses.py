@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from mindspore_fused.fusion.reading.calls import Call, Operand
+from mindspore_fused.fusion.reading.calls import Call, Operand, dtype_name
 from mindspore_fused.fusion.reading.settings import Survey, is_weight
 
 _BATCH, _LENGTH, _WIDTH = 2, 5, 24
@@ -23,7 +23,7 @@ def guesses(survey: Survey, defaults: Mapping[str, Any], attends: bool) -> list[
         return [[dict.fromkeys(required, Operand(shape)) for shape in shapes]]
 
     batch, length = _fixed_sizes(survey, widths)
-    dtypes = [str(v.dtype).lower() for v in survey.values if is_weight(v) and v.ndim > 1]
+    dtypes = [dtype_name(v.dtype) for v in survey.values if is_weight(v) and v.ndim > 1]
     dtype = "float16" if dtypes[:1] == ["float16"] else "float32"
     shapes = [(batch, length, width) for width in widths] if dtypes else [(2, 3, 5, 8), (2, 5, 8)]
     plain = [dict.fromkeys(required, Operand(shape, dtype)) for shape in shapes]

@@ -14,8 +14,8 @@ from mindspore_fused._catalog.layer_norm import layer_norm
 from mindspore_fused._probes import relative_error
 from mindspore_fused.fusion._plans import Gelu, LayerNorm, Path
 from mindspore_fused.fusion.reading.arithmetic import NotArithmetic, evaluate
-from mindspore_fused.fusion.reading.graph import Graph, Node
-from mindspore_fused.fusion.reading.views import Mismatch, number
+from mindspore_fused.fusion.reading.graph import Graph
+from mindspore_fused.fusion.reading.views import Mismatch, is_a_row, number
 
 # By the graph's coarsest dtype, to which its constants are rounded. Sources round them too.
 _TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}
@@ -74,10 +74,6 @@ def _candidates(graph: Graph) -> Iterator[Gelu | LayerNorm]:
         yield from (LayerNorm(operands, weight, bias, eps) for eps in epsilons)
 
 
-def _is_a_row(weight: Node, x: Node) -> bool:
-    return weight.shape[-1:] == x.shape[-1:] == (math.prod(weight.shape),)
-
-
 def _probes(graph: Graph) -> list[Any]:
     """The arguments, the weights and the graph's result."""
     arguments, weights = graph.find("Argument"), graph.find("Weight")
@@ -85,7 +81,7 @@ def _probes(graph: Graph) -> list[Any]:
     if len(arguments) != 1 or not is_small or graph.output.shape != arguments[0].shape:
         raise Mismatch("it does other work too")
     x = arguments[0]
-    if not x.shape or not all(_is_a_row(weight, x) for weight in weights):
+    if not x.shape or not all(is_a_row(weight, x) for weight in weights):
         raise Mismatch("it has a Parameter that does not lie along the last axis")
     if math.prod(x.shape) > _LARGEST_INPUT:
         raise Mismatch(f"it takes only an input of shape {x.shape}, which is too large to probe")

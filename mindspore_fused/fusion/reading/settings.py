@@ -16,7 +16,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from mindspore_fused._runtime import bookkeeping, is_wrapped
+from mindspore_fused._runtime import bookkeeping, is_wrapped, member_names
 from mindspore_fused.fusion._change import original_class
 from mindspore_fused.fusion.reading.code import Code, glance
 
@@ -262,6 +262,5 @@ def _is_constexpr(primitive: Any) -> bool:
 
 def _members(owner: Any) -> set[str]:
     if isinstance(owner, nn.Cell):
-        tables = (vars(owner), owner._params, owner._params_list, owner._buffers, owner._cells)
-        return {name for table in tables for name in table if not name.startswith("_fused_")}
+        return {name for name in member_names(owner) if not name.startswith("_fused_")}
     return set(dir(owner) if isinstance(owner, type) else getattr(owner, "__dict__", ()))

@@ -53,6 +53,10 @@ def in_order(shape: Sequence[int], axes: Sequence[int] | None = None) -> Order:
     return _merged([(shape[axis], strides[axis]) for axis in axes or range(len(shape))])
 
 
+def is_a_row(weight: Node, x: Node) -> bool:
+    return weight.shape[-1:] == x.shape[-1:] == (math.prod(weight.shape),)
+
+
 def number(node: Node) -> float | None:
     """Its value, if it is one number that no argument or weight affects."""
     nodes = needed_by(node) if math.prod(node.shape) == 1 else ()
