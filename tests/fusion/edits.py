@@ -128,7 +128,7 @@ def _copied(stock, fused):
     return pickle.loads(pickle.dumps(stock)), pickle.loads(pickle.dumps(fused))
 
 
-def assert_twins_agree(make, tolerance=2e-4, rounds=8):
+def assert_twins_agree(make, tolerance=2e-4, rounds=8, **options):
     """Every round makes up to one edit before fusing, and two after it."""
     compared = 0
     for seed in range(rounds):
@@ -138,7 +138,7 @@ def assert_twins_agree(make, tolerance=2e-4, rounds=8):
         story = []
         for step in ["edit"] * (seed % 4 == 3) + ["fuse", "edit", "copy", "edit"]:
             if step == "fuse":
-                assert msf.fuse(fused).fused or story
+                assert msf.fuse(fused, **options).fused or story
             elif step == "copy":
                 stock, fused = _copied(stock, fused)
             else:

@@ -14,7 +14,7 @@ from tests.fusion import converted
 from tests.fusion import converted_attention as attention
 from tests.fusion.converted_attention import KEPT, MASK, X
 from tests.fusion.edits import assert_twins_agree
-from tests.numeric import assert_close, exact
+from tests.numeric import assert_close, exact, normal
 from tests.processes import run
 
 ROWS = ("Module3", "WithCast", "Nested", "InPlace", "LayerNorm", "TensorConstants", "FromChildren")
@@ -23,6 +23,9 @@ CELLS = {
     "WithCast": lambda: (converted.WithCast(), {"hidden": X}),
     "FromOnnx": lambda: (attention.FromOnnx(), {"x": X, "x0": MASK}),
     "WithDense": lambda: (attention.WithDense(), {"x": X, "mask": MASK}),
+    "Attention": lambda: (converted.Attention(), {"x": X}),
+    "Cross": lambda: (attention.Cross(), {"x": X[:, :3], "memory": X, "kept_mask": KEPT}),
+    "SequenceFirst": lambda: (attention.SequenceFirst(), {"x": X}),
     "nn.LayerNorm": lambda: (nn.LayerNorm((12,)), {"input_x": X}),
     "nn.GELU": lambda: (nn.GELU(), {"x": X}),
     "nn.MultiheadAttention": lambda: (
@@ -40,6 +43,14 @@ CELLS = {
 @pytest.mark.parametrize("name", CELLS)
 def test_random_edits(name):
     assert_twins_agree(CELLS[name], 5e-2 if name == "FromOnnx" else 2e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*original code")
+def test_random_edits_of_a_cell_that_needs_example_inputs():
+    hidden = normal(np.random.default_rng(0), (3, 4, 12))
+    assert_twins_agree(
+        lambda: (attention.FixedBatch(), {"hidden": hidden}), 5e-2, example_inputs=(hidden,)
+    )
 
 
 def test_new_weights_stay_on_the_kernel(mode):
