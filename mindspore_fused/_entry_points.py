@@ -39,6 +39,9 @@ class EntryPoints:
     def has(self, symbol: str) -> bool:
         return hasattr(self._library, symbol)
 
+    def address(self, symbol: str) -> int | None:
+        return ctypes.cast(self._library[symbol], ctypes.c_void_p).value
+
     def refusal(self, kernel: str, leading_inputs: Specs) -> str | None:
         """Why a kernel that the library has would not take such a call, if it would not."""
         name = f"{kernel}Refusal"

@@ -96,6 +96,8 @@ def probe(device: Device, sample: Sample, dtype: str) -> None:
     for call in calls(device, sample, dtype):
         for slot, want in call.expected(sample.length):
             error = relative_error(call.results[slot], want.astype(np.float64), least_scale=0.1)
-            if not error <= (TOLERANCE[dtype] if want.dtype.kind == "f" else 0):
+            if not error <= (
+                TOLERANCE[call.kernel.rounds_to or dtype] if want.dtype.kind == "f" else 0
+            ):
                 name = slot.name + f"[{slot.member}]" * slot.argument.is_list
                 raise Mismatch(f"{call.kernel.name} in {dtype}: {name} is off by {error:.1e}")

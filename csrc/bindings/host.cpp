@@ -1,5 +1,5 @@
 // The Python module mindspore_fused._host: asks the CPU what it can run, and calls an aot entry
-// point directly, which spares an eager multi-tensor op MindSpore's cost per input.
+// point directly, so that an eager op need not go through MindSpore's queue.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -9,7 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/blocks.h"
 #include "core/aot.h"
+#include "core/shape.h"
 
 namespace py = pybind11;
 
@@ -113,6 +115,20 @@ std::optional<int> launch(uintptr_t entry, const py::tuple& args, py::dict dtype
   return call.run(reinterpret_cast<AotEntry*>(entry));
 }
 
+Shapes output_shapes(uintptr_t infer, bool several, Shapes inputs) {
+  std::vector<int> ranks;
+  std::vector<int64_t*> dims;
+  for (Shape& shape : inputs) {
+    ranks.push_back(static_cast<int>(shape.size()));
+    dims.push_back(shape.data());
+  }
+  const auto call = [&](auto result) {
+    using Infer = decltype(result)(int*, int64_t**, void*);
+    return reinterpret_cast<Infer*>(infer)(ranks.data(), dims.data(), nullptr);
+  };
+  return several ? call(Shapes()) : Shapes{call(Shape())};
+}
+
 }  // namespace
 }  // namespace msf
 
@@ -121,4 +137,11 @@ PYBIND11_MODULE(_host, m) {
   m.def("launch", &msf::launch,
         "Run the aot entry point at an address and return its status, or None, with nothing run, "
         "if a tensor is strided or has no memory yet.");
+  m.def("output_shapes", &msf::output_shapes,
+        "Call the InferShape at an address, on the shapes of a call's tensors.");
+  py::class_<msf::Block>(m, "Block", py::buffer_protocol(), "At least so many uninitialised bytes.")
+      .def(py::init<size_t>())
+      .def_buffer([](msf::Block& block) {
+        return py::buffer_info(static_cast<uint8_t*>(block.data()), block.size());
+      });
 }

@@ -38,6 +38,7 @@ struct Attention {
   float* stats;
   const float* given_scale;
   const int64_t* causal;
+  bool is_narrow = false;  // Whether each product rounds its factors to bfloat16.
 
   Attention(Arguments& args, Layout layout);
   static Shapes output_shapes(InputShapes in);
@@ -86,6 +87,15 @@ struct AttentionBiasGrad : Attention {
   AttentionBiasGrad(Arguments& args, Layout layout);
   static Shape output_shapes(InputShapes in);
 };
+
+// Entry points of their own, because the released ones keep their arguments.
+template <class Problem>
+struct Narrow : Problem {
+  Narrow(Arguments& args, Layout layout) : Problem(args, layout) { this->is_narrow = true; }
+};
+using NarrowAttention = Narrow<Attention>;
+using NarrowAttentionGrad = Narrow<AttentionGrad>;
+using NarrowAttentionBiasGrad = Narrow<AttentionBiasGrad>;
 
 // What a backend may refuse a call for.
 struct AttentionKind {

@@ -7,5 +7,6 @@ namespace msf {
 
 enum LarsFlag : int64_t { kNesterov = 1, kUseClip = 2, kSkipZeroNorm = 4, kDecayInNorm = 8 };
 enum Causal : int64_t { kNotCausal, kTopLeft, kBottomRight };
+enum Activation : int64_t { kGelu, kGeluTanh, kRelu, kSilu };
 
 }  // namespace msf

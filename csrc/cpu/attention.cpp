@@ -47,7 +47,7 @@ void attend(const Attention& p, const Panel& panel) {
   float* query_t = queries.reserve(p.head_size * kPanel);
   float* out_t = outputs.zeros(p.head_size * kPanel);
   float* scores = tile.reserve(kKeyTile * kPanel);
-  load_transposed(query_t, p.q, panel, p.head_size, p.scale());
+  load_transposed(query_t, p.q, panel, p.head_size);
 
   OnlineSoftmax softmax[kPanel / kLanes];
   const int64_t key_limit = panel.key_limit(p);
@@ -58,8 +58,8 @@ void attend(const Attention& p, const Panel& panel) {
       softmax[i / kLanes].absorb(scores + i, keys.count, out_t + i, p.head_size);
     }
     const Scalars v = key_rows(p, p.v, panel, keys, values_buffer);
-    matmul(Into::kAdd, {out_t, kPanel}, v.transposed(), {scores, kPanel}, p.head_size,
-           panel.vectors(), keys.count);
+    multiply(p, {Into::kAdd, out_t, kPanel}, v.transposed(), {scores, kPanel}, p.head_size,
+             panel.vectors(), keys.count);
   }
 
   float* row_max = p.row_max(panel.b, panel.h) + panel.queries.first;
@@ -83,3 +83,4 @@ void msf::backend::run(const Attention& p, void*) {
 }
 
 MSF_ATTENTION_ENTRY_POINTS(Attention)
+MSF_ATTENTION_ENTRY_POINTS(NarrowAttention)

@@ -24,23 +24,26 @@ class ScoreGrads {
     grads = grad_tile_.reserve(kKeyTile * kPanel);
 
     float* out_t = query_t_;  // Borrowed until the queries arrive.
-    load_transposed(out_t, p.out, panel, p.head_size, 1);
-    load_transposed(dout_t_, dout, panel, p.head_size, 1);
+    load_transposed(out_t, p.out, panel, p.head_size);
+    load_transposed(dout_t_, dout, panel, p.head_size);
     const float* row_max = p.row_max(panel.b, panel.h) + panel.queries.first;
     const float* row_norm = p.row_norm(panel.b, panel.h) + panel.queries.first;
     for_each_vector(panel.queries.count, [&](int64_t i, auto count) {
       Vec dot = {};
-      for (int64_t at = i; at < floats; at += kPanel) dot += load(out_t + at) * load(dout_t_ + at);
+      for (int64_t at = i; at < floats; at += kPanel) {
+        const Vec incoming = load(dout_t_ + at);  // As the product with V will see it.
+        dot += load(out_t + at) * (p.is_narrow ? rounded(incoming) : incoming);
+      }
       rows_[i / kLanes] = {load(row_max + i, count), load(row_norm + i, count), dot};
     });
-    load_transposed(query_t_, p.q, panel, p.head_size, p.scale());
+    load_transposed(query_t_, p.q, panel, p.head_size);
   }
 
   void compute(const Attention& p, const Panel& panel, Range keys) {
     k = key_rows(p, p.k, panel, keys, keys_);
     compute_scores(weights, p, panel, keys, k, query_t_);
-    matmul(Into::kOverwrite, {grads, kPanel}, key_rows(p, p.v, panel, keys, values_),
-           {dout_t_, kPanel}, keys.count, panel.vectors(), p.head_size);
+    multiply(p, {Into::kOverwrite, grads, kPanel}, key_rows(p, p.v, panel, keys, values_),
+             {dout_t_, kPanel}, keys.count, panel.vectors(), p.head_size);
     float *const p_tile = weights, *const ds_tile = grads;
     for (int64_t i = 0; i < panel.queries.count; i += kLanes) {
       const RowStats row = rows_[i / kLanes];
@@ -94,14 +97,14 @@ void sweep(const AttentionGrad& p, const Panel& panel, const KeySums* sums, bool
     tile.compute(p, panel, keys);
     if (sums) {
       const int64_t at = (keys.first - range.first) * pitch;
-      matmul(Into::kAdd, {sums->dv + at, pitch}, {tile.weights, kPanel, 1}, {dout, pitch},
-             keys.count, pitch / kLanes, n);
-      matmul(Into::kAdd, {sums->dk + at, pitch}, {tile.grads, kPanel, 1}, {q, pitch}, keys.count,
-             pitch / kLanes, n);
+      multiply(p, {Into::kAdd, sums->dv + at, pitch}, {tile.weights, kPanel, 1}, {dout, pitch},
+               keys.count, pitch / kLanes, n);
+      multiply(p, {Into::kAdd, sums->dk + at, pitch}, {tile.grads, kPanel, 1}, {q, pitch},
+               keys.count, pitch / kLanes, n);
     }
     if (write_dq) {
-      matmul(Into::kAdd, {dq_t, kPanel}, tile.k.transposed(), {tile.grads, kPanel}, p.head_size,
-             panel.vectors(), keys.count);
+      multiply(p, {Into::kAdd, dq_t, kPanel}, tile.k.transposed(), {tile.grads, kPanel},
+               p.head_size, panel.vectors(), keys.count);
     }
   }
   if (write_dq) store_transposed(p.dq, panel, {0, p.head_size}, dq_t, p.scale());
@@ -226,4 +229,6 @@ void msf::backend::run(const AttentionBiasGrad& p, void*) { cpu::bias_backward(p
 int64_t msf::backend::attention_grad_workspace(int64_t) { return 0; }
 
 MSF_ATTENTION_ENTRY_POINTS(AttentionGrad)
+MSF_ATTENTION_ENTRY_POINTS(NarrowAttentionGrad)
 MSF_ATTENTION_ENTRY_POINTS(AttentionBiasGrad)
+MSF_ATTENTION_ENTRY_POINTS(NarrowAttentionBiasGrad)

@@ -1,27 +1,10 @@
 #include "cpu/attention_tile.h"
 
+#include "cpu/pack.h"
+#include "cpu/transpose.h"
+
 namespace msf::cpu {
 namespace {
-
-template <int Half>
-struct Interleave {
-  static constexpr int lane(int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
-};
-
-// Each round rotates the bits of (row, lane) by one, so log2(kLanes) rounds swap the two.
-MSF_INLINE void transpose(Vec (&v)[kLanes]) {
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Vec next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = shuffle<Interleave<0>>(v[i], v[i + kLanes / 2]);
-      next[2 * i + 1] = shuffle<Interleave<1>>(v[i], v[i + kLanes / 2]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) v[i] = next[i];
-  }
-}
 
 // Calls visit(offset in a tile, values) for each vector of the tile that is m's transpose.
 template <class T, class Visit>
@@ -67,10 +50,22 @@ void block_future_keys(float* scores, const Panel& panel, Range keys, int64_t di
 
 }  // namespace
 
-void load_transposed(float* to, const Matrices& m, const Panel& panel, int64_t cols, float factor) {
+void multiply(const Attention& p, Sums c, Scalars a, Rows<const float> b, int64_t m,
+              int64_t vectors, int64_t depth) {
+  if (!p.is_narrow) return matmul(Factors::kFloat32, c, a, {b.data, b.pitch}, m, vectors, depth);
+  static thread_local Buffer a_buffer, b_buffer;
+  const auto floats = [](const float* data) { return Span{const_cast<float*>(data), DType::F32}; };
+  const Factors factors = narrow_factors();
+  const Scalars slivers = pack_slivers(factors, {floats(a.data), m, depth, a.row, a.col}, a_buffer);
+  const Panels panels =
+      pack_panels(factors, {floats(b.data), vectors * kLanes, depth, 1, b.pitch}, b_buffer);
+  matmul(factors, c, slivers, panels, m, vectors, words_for(factors, depth));
+}
+
+void load_transposed(float* to, const Matrices& m, const Panel& panel, int64_t cols) {
   with_floats(panel.in(m), [&](const auto* data) {
     visit_transposed(data, m, panel.queries.count, cols,
-                     [&](int64_t at, Vec v) { store(to + at, v * factor); });
+                     [&](int64_t at, Vec v) { store(to + at, v); });
   });
 }
 
@@ -108,8 +103,8 @@ const float* dense_rows(Span first, int64_t stride, int64_t rows, int64_t cols, 
 
 void compute_scores(float* scores, const Attention& p, const Panel& panel, Range keys, Scalars k,
                     const float* query_t) {
-  matmul(Into::kOverwrite, {scores, kPanel}, k, {query_t, kPanel}, keys.count, panel.vectors(),
-         p.head_size);
+  multiply(p, {Into::kOverwrite, scores, kPanel, p.scale()}, k, {query_t, kPanel}, keys.count,
+           panel.vectors(), p.head_size);
   if (p.bias) {
     with_floats(panel.in(p.bias, keys.first), [&](const auto* bias) {
       visit_over_scores(bias, p.bias, panel, keys.count,

@@ -11,23 +11,13 @@
 #include "core/attention.h"
 #include "cpu/matmul.h"
 #include "cpu/memory.h"
+#include "cpu/range.h"
 
 namespace msf::cpu {
 
 constexpr int kPanel = 64;    // Queries in a tile.
 constexpr int kKeyTile = 96;  // Keys in a tile: whole matmul blocks, and whole vectors.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-struct Range {
-  int64_t first, count;
-
-  int64_t end() const { return first + count; }
-};
-
-// The nth piece of [0, total).
-inline Range piece(int64_t n, int64_t size, int64_t total) {
-  return {n * size, std::min(size, total - n * size)};
-}
 
 // Up to kPanel queries of one head.
 struct Panel {
@@ -43,8 +33,13 @@ struct Panel {
   }
 };
 
-// to[col][query] = factor * m[query][col], with zeros in the lanes past the last query.
-void load_transposed(float* to, const Matrices& m, const Panel& panel, int64_t cols, float factor);
+// c[m][vectors] = or += a[m][depth] * b[depth][vectors], for float32 tiles. A narrow problem rounds
+// copies of both.
+void multiply(const Attention& p, Sums c, Scalars a, Rows<const float> b, int64_t m,
+              int64_t vectors, int64_t depth);
+
+// to[col][query] = m[query][col], with zeros in the lanes past the last query.
+void load_transposed(float* to, const Matrices& m, const Panel& panel, int64_t cols);
 
 // m[query][col] = factor * from[col][query] for a range of columns.
 void store_transposed(const Matrices& m, const Panel& panel, Range cols, const float* from,
@@ -63,7 +58,7 @@ inline Scalars key_rows(const Attention& p, const Matrices& m, const Panel& pane
 }
 
 // scores[key][query], with the bias added and -infinity where a key is blocked.
-// `query_t` is the panel's queries, transposed and scaled.
+// `query_t` is the panel's queries, transposed.
 void compute_scores(float* scores, const Attention& p, const Panel& panel, Range keys, Scalars k,
                     const float* query_t);
 

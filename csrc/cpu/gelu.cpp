@@ -1,18 +1,11 @@
 #include "core/gelu.h"
 #include "core/entry_point.h"
-#include "core/gelu_rule.h"
+#include "cpu/activations.h"
 #include "cpu/output.h"
 #include "cpu/rows.h"
 
 namespace msf::cpu {
 namespace {
-
-struct Math {
-  static MSF_INLINE Vec abs(Vec v) { return bit_cast<Vec>(bit_cast<Bits>(v) & 0x7fffffff); }
-  static MSF_INLINE Vec min(Vec v, float limit) { return cpu::min(splat(limit), v); }
-  static MSF_INLINE Vec reciprocal(Vec v) { return 1.0f / v; }
-  static MSF_INLINE Vec exp(Vec v) { return exp_nonpositive(v); }
-};
 
 // `bias` is null, or padded to whole vectors.
 template <class Form, class T>
@@ -35,13 +28,6 @@ void backward_run(const T* x, const T* dy, const float* bias, Output<T> dx, floa
     dx.put(i, result, count);
     if (bias) store(dbias + i, load(dbias + i) + result);
   });
-}
-
-// Without a bias, rows mean nothing. Calls body(first element, count).
-template <class Body>
-void in_flat_runs(int64_t numel, const Body& body) {
-  RowBlocks::for_mapping(numel, 1).in_parallel(
-      [&](int64_t, int64_t first, int64_t end) { body(first, end - first); });
 }
 
 template <class T, class Problem>

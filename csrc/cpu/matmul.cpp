@@ -1,64 +1,122 @@
 #include "cpu/matmul.h"
 
-#include "cpu/memory.h"
-
 namespace msf::cpu {
 namespace {
 
-// Height x Width sums, Width vectors of b and one broadcast of a fill the register file.
-constexpr int kHeight = 6, kWidth = kRegisters == 32 ? 4 : 2;
-
-template <int Height, int Width>
-MSF_INLINE void block(Into into, Rows<float> c, Scalars a, Rows<const float> b, int64_t depth) {
+template <bool InPairs, int Height, int Width>
+MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words) {
   Vec sum[Height][Width] = {};
-  for (int64_t k = 0; k < depth; ++k, a.data += a.col, b.data += b.pitch) {
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec row[Width];
 #pragma GCC unroll 4
     for (int j = 0; j < Width; ++j) row[j] = load(b.data + j * kLanes);
 #pragma GCC unroll 6
     for (int i = 0; i < Height; ++i) {
-      const Vec factor = splat(a.data[i * a.row]);
+      const Vec factor = broadcast_word(a.data + i * a.row);
 #pragma GCC unroll 4
-      for (int j = 0; j < Width; ++j) sum[i][j] += factor * row[j];
+      for (int j = 0; j < Width; ++j) multiply_add<InPairs>(sum[i][j], factor, row[j]);
     }
+    a.data += a.col;
+    b.data += b.pitch;
+  };
+  for (; words >= kCacheLine; words -= kCacheLine) {
+    // The next sliver, which may have to come from memory.
+#pragma GCC unroll 6
+    for (int i = 0; i < Height; ++i) prefetch(a.data, (a.step + i * a.row) * sizeof(float));
+#pragma GCC unroll 2
+    for (int k = 0; k < kCacheLine; ++k) step();
   }
+  for (; words > 0; --words) step();
 #pragma GCC unroll 6
   for (int i = 0; i < Height; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < Width; ++j) {
       float* to = c.data + i * c.pitch + j * kLanes;
-      store(to, into == Into::kAdd ? load(to) + sum[i][j] : sum[i][j]);
+      store(to, sum[i][j] * c.scale + (c.into == Into::kAdd ? load(to) : Vec{}));
     }
   }
 }
 
-// Covers m rows with the tallest blocks that fit.
-template <int Height, int Width>
-void column(Into into, Rows<float> c, Scalars a, Rows<const float> b, int64_t m, int64_t depth) {
-  for (; m >= Height; m -= Height, c.data += Height * c.pitch, a.data += Height * a.row) {
-    block<Height, Width>(into, c, a, b, depth);
+// One sliver past all the panels, so that the sliver stays in the first cache.
+template <bool InPairs, int Height, int Width = kWidth>
+void sweep(Sums c, Scalars a, Panels b, int64_t vectors, int64_t words) {
+  for (; vectors >= Width; vectors -= Width, c.data += kPanelWidth, b.data += b.step) {
+    block<InPairs, Height, Width>(c, a, b, words);
   }
-  if constexpr (Height > 1) {
-    if (m > 0) column<Height - 1, Width>(into, c, a, b, m, depth);
+  if constexpr (Width > 1) {
+    if (vectors > 0) sweep<InPairs, Height, Width - 1>(c, a, b, vectors, words);
   }
 }
 
-template <int Width>
-void columns(Into into, Rows<float> c, Scalars a, Rows<const float> b, int64_t m, int64_t vectors,
-             int64_t depth) {
-  for (; vectors >= Width; vectors -= Width, c.data += Width * kLanes, b.data += Width * kLanes) {
-    column<kHeight, Width>(into, c, a, b, m, depth);
+// Covers m rows with the tallest blocks that fit.
+template <bool InPairs, int Height = kHeight>
+void slivers(Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words) {
+  for (; m >= Height; m -= Height, c.data += Height * c.pitch, a.data += a.step) {
+    sweep<InPairs, Height>(c, a, b, vectors, words);
   }
-  if constexpr (Width > 1) {
-    if (vectors > 0) columns<Width - 1>(into, c, a, b, m, vectors, depth);
+  if constexpr (Height > 1) {
+    if (m > 0) slivers<InPairs, Height - 1>(c, a, b, m, vectors, words);
   }
+}
+
+template <bool Rounds, int Few, int Many>
+MSF_INLINE void dot_block(Rows<float> c, Rows<const float> few, Rows<const float> many,
+                          int64_t vectors) {
+  Vec sum[Few][Many] = {};
+  for (int64_t k = 0; k < vectors * kLanes; k += kLanes) {
+    Vec shared[Few];
+#pragma GCC unroll 4
+    for (int i = 0; i < Few; ++i) shared[i] = load(few.data + i * few.pitch + k);
+#pragma GCC unroll 4
+    for (int j = 0; j < Many; ++j) {
+      const float* from = many.data + j * many.pitch + k;
+      prefetch(from, Many * many.pitch * sizeof(float));
+      const Vec own = Rounds ? rounded(load(from)) : load(from);
+#pragma GCC unroll 4
+      for (int i = 0; i < Few; ++i) sum[i][j] += shared[i] * own;
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < Few; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Many; ++j) c.data[i * c.pitch + j] += sum_lanes(sum[i][j]);
+  }
+}
+
+template <bool Rounds, int Few, int Many>
+void dot_column(Rows<float> c, Rows<const float> few, Rows<const float> many, int64_t rows,
+                int64_t vectors) {
+  for (; rows >= Few; rows -= Few, c.data += Few * c.pitch, few.data += Few * few.pitch) {
+    dot_block<Rounds, Few, Many>(c, few, many, vectors);
+  }
+  if constexpr (Few > 1) {
+    if (rows > 0) dot_column<Rounds, Few - 1, Many>(c, few, many, rows, vectors);
+  }
+}
+
+template <bool Rounds, int Many>
+void dot_columns(Rows<float> c, Rows<const float> few, Rows<const float> many, int64_t few_rows,
+                 int64_t rows, int64_t vectors) {
+  constexpr int kFew = kRegisters == 32 ? 4 : 3;
+  for (; rows >= Many; rows -= Many, c.data += Many, many.data += Many * many.pitch) {
+    dot_column<Rounds, kFew, Many>(c, few, many, few_rows, vectors);
+  }
+  if constexpr (Many > 1) dot_columns<Rounds, 1>(c, few, many, few_rows, rows, vectors);
 }
 
 }  // namespace
 
-void matmul(Into into, Rows<float> c, Scalars a, Rows<const float> b, int64_t m, int64_t vectors,
-            int64_t depth) {
-  columns<kWidth>(into, c, a, b, m, vectors, depth);
+void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors,
+            int64_t words) {
+  with_format(factors, [&](auto format) {
+    slivers<format() == Factors::kPairs>(c, a, b, m, vectors, words);
+  });
+}
+
+void dots(bool rounds, Rows<float> c, Rows<const float> few, Rows<const float> many,
+          int64_t few_rows, int64_t many_rows, int64_t vectors) {
+  (rounds ? dot_columns<true, kDotRows> : dot_columns<false, kDotRows>)(c, few, many, few_rows,
+                                                                        many_rows, vectors);
 }
 
 }  // namespace msf::cpu

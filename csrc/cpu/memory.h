@@ -149,6 +149,8 @@ MSF_INLINE void store(Span to, int64_t i, Vec v, Count count = {}) {
   return store(to.as<BFloat16>() + i, v, count);
 }
 
+constexpr int kCacheLine = 16;  // In floats.
+
 // Asks for what lies `bytes` past `from`, which need not exist. A loop full of arithmetic fills the
 // CPU's window, which then reaches too few loads to hide their latency.
 MSF_INLINE void prefetch(const void* from, int64_t bytes = 4096) {
@@ -162,8 +164,8 @@ class Buffer {
  public:
   float* reserve(int64_t floats) {
     if (floats > capacity_) {
-      const int64_t rounded = ceil_div<int64_t>(floats, kLine) * kLine;
-      void* memory = std::aligned_alloc(kLine * sizeof(float), rounded * sizeof(float));
+      const int64_t rounded = ceil_div<int64_t>(floats, kCacheLine) * kCacheLine;
+      void* memory = std::aligned_alloc(kCacheLine * sizeof(float), rounded * sizeof(float));
       if (!memory) throw std::bad_alloc();
       data_.reset(static_cast<float*>(memory));
       capacity_ = rounded;
@@ -187,7 +189,6 @@ class Buffer {
   }
 
  private:
-  static constexpr int64_t kLine = 16;
   struct Free {
     void operator()(float* data) const { std::free(data); }
   };

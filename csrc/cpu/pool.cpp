@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <climits>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -92,7 +93,7 @@ class Pool {
     job_ = &job;
     vacancies_ = helpers;
     lock.unlock();
-    for (int i = 0; i < helpers; ++i) work_.notify_one();
+    wake(helpers);
     job.drain();
     lock.lock();
     vacancies_ = 0;
@@ -103,6 +104,12 @@ class Pool {
   }
 
  private:
+  // One system call, where most are wanted: sixty would take longer than a small kernel.
+  void wake(int helpers) {
+    if (2 * helpers >= started_) return work_.notify_all();
+    for (int i = 0; i < helpers; ++i) work_.notify_one();
+  }
+
   void grow(int helpers) {
     try {
       for (; started_ < helpers; ++started_) std::thread([this] { help(); }).detach();
@@ -145,20 +152,23 @@ Pool* pool = [] {
   return new Pool;
 }();
 
-std::atomic<int> chosen_threads{0};
+std::atomic<int> chosen_threads{0}, cpu_quota{INT_MAX};
 
 }  // namespace
 
 int thread_count() {
   if (const int chosen = chosen_threads) return chosen;
   cpu_set_t cpus;
-  if (process_affinity(cpus)) return CPU_COUNT(&cpus);
-  return std::max(1u, std::thread::hardware_concurrency());
+  const int allowed =
+      process_affinity(cpus) ? CPU_COUNT(&cpus) : std::thread::hardware_concurrency();
+  return std::clamp<int>(allowed, 1, cpu_quota);
 }
 
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+void run_tasks(int64_t count, int64_t most_threads, void (*task)(const void*, int64_t),
+               const void* context) {
   Job job{count, task, context};
-  const int64_t threads = count > 1 ? std::min<int64_t>(count, thread_count()) : 1;
+  const int64_t wanted = std::min(count, most_threads);
+  const int64_t threads = wanted > 1 ? std::min<int64_t>(wanted, thread_count()) : 1;
   if (threads > 1) {
     pool->run(job, static_cast<int>(threads) - 1);
   } else {
@@ -167,9 +177,13 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
   if (job.error) std::rethrow_exception(job.error);
 }
 
-// 0 follows the process's CPU affinity.
+// 0 follows the process's CPU affinity, up to the quota.
 extern "C" __attribute__((visibility("default"))) void SetThreadCount(int threads) {
   chosen_threads = std::max(threads, 0);
+}
+// In CPUs. 0 is no limit.
+extern "C" __attribute__((visibility("default"))) void SetCpuQuota(int cpus) {
+  cpu_quota = cpus > 0 ? cpus : INT_MAX;
 }
 extern "C" __attribute__((visibility("default"))) int ThreadCount() { return thread_count(); }
 

@@ -72,7 +72,7 @@ class Op:
     # meaning(*tensors, **options), in float64. With backward kernels it returns the first result,
     # and a function from its gradient to those of the tensors. An update returns all its lists.
     meaning: Callable[..., Any]
-    # work(the first tensor's shapes, bytes in a value, with_backward, **options).
+    # work(the first tensor's shapes, bytes in a value, with_backward, size, **options).
     work: Callable[..., Work]
     cases: Cases
     # The op's other arguments, by name, from the shape.

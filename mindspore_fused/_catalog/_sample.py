@@ -70,7 +70,8 @@ class Sample:
             return None
         if argument.like:
             model = Slot(argument.like, kernel.inputs[argument.like], member)
-            return self.spec(kernel, model, dtype)
+            spec = self.spec(kernel, model, dtype)
+            return Spec(self._shape(argument.dims), spec.dtype) if spec and argument.dims else spec
         if argument.role == "workspace":
             return Spec(None, argument.dtype)
         if argument.role == "setting":

@@ -41,8 +41,9 @@ def Float32(dims: str = "") -> Argument:
     return Fixed("float32", dims)
 
 
-def Like(name: str) -> Argument:
-    return Argument("tensor", ANY_FLOAT, like=name)
+def Like(name: str, dims: str = "") -> Argument:
+    """With `dims` it has only that input's dtype."""
+    return Argument("tensor", ANY_FLOAT, dims, like=name)
 
 
 def Maybe(argument: Argument) -> Argument:
@@ -97,6 +98,7 @@ class Signature:
     meaning: Callable[..., Mapping[str, Any]]
     # The last axis of the first input selects among kernels, so each size is checked on first use.
     is_specialised_by_width: bool = False
+    rounds_to: str = ""  # A dtype to which it rounds values on the way, as its meaning does not.
 
     @property
     def is_update(self) -> bool:

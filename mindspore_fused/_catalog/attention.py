@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -47,8 +48,9 @@ def attention(
     causal: bool | str = False,
     scale: float | None = None,
     layout: str = "BHSD",
+    compute_dtype: str | None = None,
 ) -> tuple[Array, Backward]:
-    """The gradients are those of query, key, value and bias."""
+    """The gradients are those of query, key, value and bias. It rounds nothing."""
     order = [layout.index(axis) for axis in "BHSD"]
     back = np.argsort(order)
     q, k, v = (t.transpose(order) for t in (query, key, value))
@@ -97,7 +99,7 @@ class Kernels(NamedTuple):
     bias_grad: Signature
 
 
-def _kernels(layout: str) -> Kernels:
+def _kernels(layout: str, is_narrow: bool) -> Kernels:
     def first_axes(heads: str, sequence: str) -> str:
         return " ".join({"B": "batch", "H": heads, "S": sequence}[axis] for axis in layout[:3])
 
@@ -108,7 +110,7 @@ def _kernels(layout: str) -> Kernels:
     # Both broadcast to (batch, heads, queries, keys).
     mask, bias = Maybe(Fixed("bool", "*mask_shape")), Float("*bias_shape")
     options = {"scale": Maybe(Scalar), "causal": Integer(NOT_CAUSAL, TOP_LEFT, BOTTOM_RIGHT)}
-    return Kernels(
+    kernels = Kernels(
         Signature(
             f"Attention{layout}",
             {**qkv, "mask": mask, "bias": Maybe(bias), **options},
@@ -134,9 +136,12 @@ def _kernels(layout: str) -> Kernels:
             partial(_gradients, layout),
         ),
     )
+    narrow = [replace(k, name=f"Narrow{k.name}", rounds_to="bfloat16") for k in kernels]
+    return Kernels(*narrow) if is_narrow else kernels
 
 
-KERNELS = {layout: _kernels(layout) for layout in LAYOUTS}
+KERNELS = {layout: _kernels(layout, False) for layout in LAYOUTS}
+NARROW_KERNELS = {layout: _kernels(layout, True) for layout in LAYOUTS}  # With bfloat16 products.
 
 
 def _call(
@@ -149,9 +154,10 @@ def _call(
     bias: Shape | None = None,
     scale: float | None = None,
     batch: int = 1,
+    is_narrow: bool = False,
 ) -> Sample:
     """Two query heads share one key head."""
-    forward, grad, bias_grad = KERNELS[layout]
+    forward, grad, bias_grad = (NARROW_KERNELS if is_narrow else KERNELS)[layout]
     given: dict[str, Any] = {"batch": batch, "heads": 2, "key_heads": 1, "size": size}
     given |= {"queries": lengths[0], "keys": lengths[1], "scale": scale, "causal": causal}
     given |= {"mask_shape": lengths} if is_masked else {"mask": None}
@@ -173,6 +179,9 @@ SAMPLES = Samples(
             _call(layout, 64, _ALIGNED, BOTTOM_RIGHT, is_masked=True, bias=_ALIGNED),
             _call(layout, 64, _SHORT, TOP_LEFT, bias=(2, 1, 12), scale=-0.25),
             _call(layout, 64, _SHORT, NOT_CAUSAL, bias=(9, 12)).but(dtypes={"bias": "float32"}),
+            _call(layout, 64, _SHORT, TOP_LEFT, scale=0.25, is_narrow=True),
+            _call(layout, 24, _SHORT, BOTTOM_RIGHT, is_masked=True, bias=_SHORT, is_narrow=True),
+            _call(layout, 7, _SHORT, NOT_CAUSAL, bias=(2, 1, 12), scale=0.5, is_narrow=True),
         )
     ],
     edges=[
@@ -188,12 +197,15 @@ SAMPLES = Samples(
         _call("BHSD", 104, (33, 40), BOTTOM_RIGHT, is_masked=True, bias=(40,)),
         _call("BHSD", 128, (33, 64), NOT_CAUSAL, is_masked=True, bias=(33, 64)),
         _call("BHSD", 32, (9, 68), NOT_CAUSAL, is_masked=True, bias=(2, 1, 68)),
+        _call("BSHD", 33, (71, 101), BOTTOM_RIGHT, is_masked=True, bias=(101,), is_narrow=True),
+        _call("BHSD", 1, (1, 3), NOT_CAUSAL, is_narrow=True),
     ],
     large=[
         _call("BHSD", 64, (1024, 1024), TOP_LEFT, batch=2),
         _call("BSHD", 128, (700, 1100), NOT_CAUSAL, is_masked=True, batch=2),
         _call("BHSD", 32, (200, 300), BOTTOM_RIGHT, is_masked=True, bias=(300,)),
         _call("BSHD", 16, (100, 90), TOP_LEFT, is_masked=True, bias=(100, 90), batch=9),
+        _call("BHSD", 32, (300, 500), BOTTOM_RIGHT, is_narrow=True),
     ],
     # The last head falls to the last of 24 cube cores. Equal weights lose nothing in 16 bits.
     huge=[
@@ -205,10 +217,15 @@ SAMPLES = Samples(
 
 
 def _sample(
-    shape: Shape, causal: Any = False, scale: float | None = None, layout: str = "BHSD"
+    shape: Shape,
+    causal: Any = False,
+    scale: float | None = None,
+    layout: str = "BHSD",
+    compute_dtype: str | None = None,
 ) -> Sample:
     batch, heads, length, size = (shape[layout.index(axis)] for axis in "BHSD")
-    sample = _call(layout, size, (length, length), CAUSAL[causal], scale=scale, batch=batch)
+    given: dict[str, Any] = {"scale": scale, "batch": batch, "is_narrow": compute_dtype is not None}
+    sample = _call(layout, size, (length, length), CAUSAL[causal], **given)
     return sample.but(heads=heads, key_heads=heads)
 
 
@@ -256,6 +273,7 @@ _CASES = Cases(
         Case((2, 2, 150, 64)),
         Case((1, 150, 2, 128), {"layout": "BSHD", "causal": True, "scale": 0.125}),
         Case((70, 2, 2, 24), {"layout": "SBHD"}),
+        Case((1, 2, 70, 24), {"compute_dtype": "bfloat16"}),
     ],
 )
 OPS = [Op("attention", _sample, attention, _work, _CASES, stock=_stock, pytorch=_pytorch)]

@@ -1,5 +1,6 @@
 """Finds the native libraries, wraps them as ops, and chooses between kernel and fallback."""
 
+from mindspore_fused._runtime import between_kernels
 from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
 from mindspore_fused._runtime.autograd import is_constant, is_tracing, no_gradient
 from mindspore_fused._runtime.cells import (
@@ -22,6 +23,8 @@ from mindspore_fused._runtime.choice import (
     dispatch,
     dispatch_lists,
     explain,
+    has_cpu_kernels,
+    narrow_products,
     takes_vendors,
     use_backend,
     why_no_kernels,
@@ -56,6 +59,7 @@ __all__ = [
     "Vendor",
     "addresses",
     "aside",
+    "between_kernels",
     "bookkeeping",
     "can_bypass",
     "choose",
@@ -69,6 +73,7 @@ __all__ = [
     "forget_graphs",
     "has_bfloat16",
     "has_copy_in_place",
+    "has_cpu_kernels",
     "has_leaky_sum",
     "is_ampere_or_newer",
     "is_constant",
@@ -82,6 +87,7 @@ __all__ = [
     "leaf_for_rewriting",
     "member_names",
     "mind_ir",
+    "narrow_products",
     "no_gradient",
     "precision_flags",
     "set_class",

@@ -20,6 +20,8 @@ from mindspore_fused._runtime.libraries import open_kernels
 from mindspore_fused._runtime.probe_device import ProbeDevice
 from mindspore_fused._runtime.targets import require_writable
 
+ROUNDING_ALONE = "compute_dtype rounds the factors first, which costs time here and saves none"
+
 
 class Backend(ABC):
     """It has the kernels that its library exports, and the library says which calls they refuse."""
@@ -60,6 +62,10 @@ class Backend(ABC):
     def bind_compiled(self, kernel: Kernel, tensors: Sequence[Any]) -> Op:
         """The same for a graph's call on these tensors."""
         return self.bind(kernel)
+
+    def narrow_products(self) -> str:
+        """What `compute_dtype=bfloat16` does here."""
+        return ROUNDING_ALONE
 
     def why_no_graphs(self) -> str | None:
         """A backend may keep out of compiled code until that has passed a check."""

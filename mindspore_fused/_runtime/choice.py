@@ -12,7 +12,8 @@ from typing import Any, Callable, NoReturn, Union
 from mindspore_fused._runtime import devices, settings
 from mindspore_fused._runtime.amp import without_amp
 from mindspore_fused._runtime.autograd import is_tracing
-from mindspore_fused._runtime.backend import Backend
+from mindspore_fused._runtime.backend import ROUNDING_ALONE, Backend
+from mindspore_fused._runtime.cpu import CpuBackend
 from mindspore_fused._runtime.exports import is_for_onnx, never_reuse_export
 from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Kernel, Op, Vendor
@@ -101,6 +102,16 @@ def why_no_kernels() -> str | None:
     return backend if isinstance(backend, str) else None
 
 
+def has_cpu_kernels() -> bool:
+    return isinstance(_current_backend(), CpuBackend)
+
+
+def narrow_products() -> str:
+    """What `compute_dtype=bfloat16` does now."""
+    backend = _current_backend()
+    return ROUNDING_ALONE if isinstance(backend, str) else backend.narrow_products()
+
+
 def takes_vendors() -> bool:
     return policy() == "auto" and devices.runs_vendor_ops()
 
@@ -113,26 +124,32 @@ def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | Vendor | str:
     for vendor in kernel.vendors.get(devices.current_device(), ()):
         if takes_vendors() and vendor.fits(*tensors):
             return vendor
+    if kernel.stand_in and not devices.is_on_cpu() and policy() != "fallback":
+        return kernel.stand_in
     backend = _current_backend()
     if isinstance(backend, str):
         if policy() == "auto":
             warn_of_fallback(backend)
         return backend
+    if kernel.stand_in and not backend.has(kernel.name):
+        return kernel.stand_in
     return backend.refusal(kernel.signature, tensors) or backend
 
 
-def _explanation(kernel: Kernel, decision: Backend | Vendor | str) -> Explanation:
+def _explanation(kernel: Kernel, decision: Backend | Vendor | str, is_narrow: bool) -> Explanation:
+    rounding = ROUNDING_ALONE
     if isinstance(decision, Backend):
-        return Explanation(decision.name, f"its {kernel.name} kernel fits the call")
-    if isinstance(decision, Vendor):
-        reason = (
-            f'"auto" takes {decision.name} on this device: no kernel of ours is known to be faster'
-        )
-        return Explanation("vendor", reason)
-    return Explanation("fallback", decision)
+        name, reason = decision.name, f"its {kernel.name} kernel fits the call"
+        rounding = decision.narrow_products()
+    elif isinstance(decision, Vendor):
+        taken = decision.name if decision is kernel.stand_in else f'"auto" takes {decision.name}'
+        name, reason = "vendor", f"{taken} on this device: no kernel of ours is known to be faster"
+    else:
+        name, reason = "fallback", decision
+    return Explanation(name, f"{reason}; {rounding}" if is_narrow else reason)
 
 
-def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
+def choose(kernel: Kernel, tensors: Sequence[Any], is_narrow: bool = False) -> Choice:
     """What runs `kernel` on these tensors, which are in its order. For staged code."""
     if kernel.writes and is_tracing():
         raise RuntimeError(
@@ -140,7 +157,7 @@ def choose(kernel: Kernel, tensors: Sequence[Any]) -> Choice:
         )
     decision = _decide(kernel, tensors)
     if _dry_run.is_active:
-        return partial(_stop, _explanation(kernel, decision))
+        return partial(_stop, _explanation(kernel, decision, is_narrow))
     if isinstance(decision, Backend):
         if not is_eager():
             return symbol_for(decision.bind_compiled(kernel, tensors))

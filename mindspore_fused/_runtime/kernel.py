@@ -24,7 +24,7 @@ class Vendor:
 
     name: str
     run: Op  # Like a fallback, it takes the arguments of the kernel.
-    fits: Callable[..., bool]  # It gets the tensors that `choose` got.
+    fits: Callable[..., bool] = lambda *_: True  # It gets the tensors that `choose` got.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +32,13 @@ class Kernel:
     """An entry point, as a MindSpore op."""
 
     signature: Signature
-    # Makes the bprop, given a way to get other kernels of the same backend.
+    # Makes the bprop, given a way to get other kernels of the same backend. A direct call does not
+    # keep an argument alive for it whose name starts with an underscore.
     gradient: Callable[[Bind], Op] | None = None
     # What "auto" takes instead, by device: "CPU", "GPU" or "Ascend". The first that fits.
     vendors: Mapping[str, Sequence[Vendor]] = field(default_factory=dict)
+    # What a device runs, under "native" too, for which we write no such kernel.
+    stand_in: Vendor | None = None
     length: int = 0  # Of its lists.
 
     @property

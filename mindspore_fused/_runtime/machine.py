@@ -15,6 +15,7 @@ from mindspore_fused._catalog import SIGNATURES
 from mindspore_fused._runtime import cpu, devices, settings
 from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.choice import policy
+from mindspore_fused._runtime.cpu_quota import cpu_quota
 from mindspore_fused._runtime.libraries import Unavailable
 
 
@@ -36,14 +37,14 @@ def _version() -> str:
 
 
 def describe() -> dict[str, str]:
-    backend = backend_in_use()
+    backend, cpus = backend_in_use(), len(os.sched_getaffinity(0))
     return {
         "mindspore_fused": _version(),
         "mindspore": ms.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),
         "processor": _processor(),
-        "threads": str(settings.thread_count() or len(os.sched_getaffinity(0))),
+        "threads": str(settings.thread_count() or min(cpus, cpu_quota() or cpus)),
         "device": devices.current_device(),
         "backend": backend.name if backend else "fallback",
     }

@@ -52,6 +52,9 @@ functions_not_rewritten = _find(
 # Such as "ascend910b". The public query is deprecated.
 ascend_chip = _find("_c_expression:MSContext").get_instance().get_ascend_soc_version
 
+# Gives a bprop to a direct call. A Cell with a `bprop` would record the whole call once more.
+AutogradFunction = _find("common._grad_function:_Function")
+
 # Gives a bprop to an op of the Ascend glue.
 custom_vjp = _find("ops.function.grad.grad_func:custom_vjp")
 

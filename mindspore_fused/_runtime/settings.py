@@ -17,7 +17,7 @@ def one_of(variable: str, allowed: Sequence[str]) -> str:
 
 
 def thread_count() -> int:
-    """0 follows the process's CPU affinity."""
+    """0 follows the process's CPU affinity, up to its cgroup's quota."""
     value = os.environ.get("MINDSPORE_FUSED_THREADS")
     if not value:
         return 0

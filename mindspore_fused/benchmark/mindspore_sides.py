@@ -27,6 +27,8 @@ def _arranged(workload: Workload, function: Callable[..., Any]) -> Callable[...,
     """Takes the workload's tensors, and calls `function` with all the arguments of its op."""
     places = {name: _Place(i) for i, name in enumerate(workload.shapes())}
     settings = {**workload.declared.settings(workload.shape), **workload.options}
+    if "compute_dtype" in settings:  # The catalog knows dtypes by name.
+        settings["compute_dtype"] = getattr(ms, workload.precision)
     bound = inspect.signature(getattr(msf.ops, workload.op)).bind(**places, **settings)
     # By position, because a graph cannot make keywords of names that it reads from a list.
     bound.apply_defaults()

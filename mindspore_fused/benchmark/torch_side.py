@@ -15,7 +15,7 @@ import numpy as np
 from mindspore_fused.benchmark.workloads import Workload
 
 # MindSpore's pool keeps its memory. Without these, page faults would count against PyTorch.
-_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def is_installed() -> bool:
@@ -27,7 +27,7 @@ class TorchSide:
 
     def __init__(self, threads: int) -> None:
         command = [sys.executable, str(Path(__file__).with_name("torch_worker.py"))]
-        pipe, environment = subprocess.PIPE, {**os.environ, **_KEEP_MEMORY}
+        pipe, environment = subprocess.PIPE, {**os.environ, **KEEP_MEMORY}
         self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
         self.version: str = self._ask("version", threads)
 

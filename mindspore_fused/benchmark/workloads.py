@@ -40,6 +40,11 @@ class Workload:
         return " ".join([self.op, shape or "resnet50", *options, *dtype, *backward])
 
     @property
+    def precision(self) -> str:
+        """The coarsest dtype that it rounds to."""
+        return str(self.options.get("compute_dtype", self.dtype))
+
+    @property
     def declared(self) -> Op:
         return OPS[self.op]
 
@@ -73,7 +78,7 @@ class Workload:
 
         def normal(shape: Shape) -> np.ndarray:
             values = rng.standard_normal(shape, np.float32)
-            return values if self.dtype == "float32" else exact_in_16_bits(values)
+            return values if self.precision == "float32" else exact_in_16_bits(values)
 
         tensors = [
             list(map(normal, shapes)) if self.forward.inputs[name].is_list else normal(*shapes)
@@ -102,14 +107,14 @@ class Workload:
     def work(self) -> Work:
         """The least that one call must move or compute."""
         shapes, item_size = next(iter(self.shapes().values())), 4 if self.dtype == "float32" else 2
-        return self.declared.work(shapes, item_size, self.backward, **self.options)
+        return self.declared.work(shapes, item_size, self.backward, size=self.shape, **self.options)
 
     def fault(self, got: list[np.ndarray], expected: list[np.ndarray]) -> str | None:
         """How the results differ from the right ones, if they do."""
         if [g.shape for g in got] != [e.shape for e in expected]:
             return "wrong shapes"
         error = np.max(list(map(relative_error, got, expected)))
-        return None if error <= TOLERANCE[self.dtype] else f"off by {error:.1e}"
+        return None if error <= TOLERANCE[self.precision] else f"off by {error:.1e}"
 
 
 def _described(option: str, value: Any) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 from mindspore import Tensor, nn
 
 from mindspore_fused import nn as fused_nn
-from mindspore_fused._runtime import forget_graphs
+from mindspore_fused._runtime import forget_graphs, has_cpu_kernels, narrow_products
+from mindspore_fused.fusion import _products
 from mindspore_fused.fusion._change import (
     SKIPS_DROPOUT,
     Change,
@@ -23,17 +24,26 @@ from mindspore_fused.fusion._report import Report
 from mindspore_fused.fusion._rules import changes_for
 from mindspore_fused.fusion._unknown_cells import UnknownCells
 from mindspore_fused.fusion.reading.examples import calls_in
+from mindspore_fused.ops._checks import is_narrow
 
 _DROPS = "in training it keeps attention off the kernel. attention_dropout=False turns it off"
 _DROPS_NO_MORE = "turned off for the attention weights, so that the kernel runs in training"
 
 
-def fuse(model: nn.Cell, *, example_inputs: Any = None, attention_dropout: bool = True) -> Report:
+def fuse(
+    model: nn.Cell,
+    *,
+    example_inputs: Any = None,
+    attention_dropout: bool = True,
+    compute_dtype: Any = None,
+) -> Report:
     """Makes the cells that it recognises run on the fused ops, in place.
 
     `example_inputs` is the model's arguments: a Tensor, a tuple, or a dict of keywords. It tells
     the shapes that a cell's code does not. `attention_dropout=False` turns off the dropout of the
     attention weights in fused cells, so that the kernel runs in training too.
+    `compute_dtype=ms.bfloat16` rounds the factors of their products on CPU, and `ms.float32` ends
+    that.
     """
     if not isinstance(model, nn.Cell):
         raise TypeError(f"model must be a Cell, not {type(model).__name__}")
@@ -42,6 +52,7 @@ def fuse(model: nn.Cell, *, example_inputs: Any = None, attention_dropout: bool 
         raise TypeError(f"example_inputs must be a Tensor, a tuple or a dict, not {kind}")
     if not isinstance(attention_dropout, bool):
         raise TypeError(f"attention_dropout must be a bool, not {type(attention_dropout).__name__}")
+    narrows = is_narrow(compute_dtype)
     report, cells = Report(), list(model.cells_and_names())
     try:
         ruled = _apply_rules(report, cells)
@@ -53,7 +64,12 @@ def fuse(model: nn.Cell, *, example_inputs: Any = None, attention_dropout: bool 
         for name, cell in cells:
             if id(cell) in unknown.outcomes:
                 _record(report, name, cell, unknown.outcomes[id(cell)])
+            # After the reading, for which a dense layer is a part of the Cell around it.
+            elif id(cell) not in ruled and (outcome := _products.change_for_layer(cell)):
+                _record(report, name, cell, outcome)
             _settle_dropout(report, name, cell, attention_dropout)
+        if compute_dtype is not None:
+            _settle_precision(report, [cell for _, cell in cells], narrows)
     except BaseException:
         report.undo()
         raise
@@ -77,7 +93,8 @@ def _apply_rules(report: Report, cells: list[tuple[str, nn.Cell]]) -> set[int]:
 def _is_done(cell: nn.Cell, examples: list[Any]) -> bool:
     if isinstance(cell, Planned):
         return bool(vars(cell)["_fused_guard"].is_current(cell, examples))
-    return type(cell).__module__.startswith("mindspore_fused.")
+    is_ours = type(cell).__module__.startswith("mindspore_fused.")
+    return is_ours and not _products.is_dense_layer(cell)
 
 
 def _record(
@@ -103,3 +120,15 @@ def _settle_dropout(report: Report, name: str, cell: Any, is_kept: bool) -> None
     report.dropout[name] = _DROPS if is_kept else _DROPS_NO_MORE
     if not is_kept:
         report._change(cell, Change("", None, turned_off))
+
+
+def _settle_precision(report: Report, cells: list[nn.Cell], narrows: bool) -> None:
+    if narrows and not has_cpu_kernels():
+        report._precision = "compute_dtype was left out: only the CPU kernels can gain from it"
+        return
+    for cell in cells:
+        if change := _products.change_of_precision(cell, narrows):
+            report._change(cell, change)
+    if narrows:
+        count = sum(map(_products.has_products, cells))
+        report._precision = f"bfloat16 factors in {count} cells: {narrow_products()}"

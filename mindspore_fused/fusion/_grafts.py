@@ -9,6 +9,7 @@ from mindspore import Tensor
 from mindspore_fused import ops
 from mindspore_fused._runtime import leaf_for_rewriting
 from mindspore_fused.fusion._change import Fused
+from mindspore_fused.nn._dense import is_float, project
 
 
 @leaf_for_rewriting
@@ -26,12 +27,21 @@ class MintLayerNorm(Fused):
         return ops.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
+class MintLinear(Fused):
+    def construct(self: Any, x: Tensor) -> Tensor:
+        if not is_float(x):
+            return self._original_construct(x)
+        return project(self, x, self.weight, self.bias)
+
+
 class MintGELU(Fused):
     def construct(self: Any, input: Tensor) -> Tensor:
         return ops.gelu(input, approximate=self.approximate)
 
 
 class StockGELU(Fused):
+    _fused_is_gelu = True  # So a Dense around it may run it inside its own kernel.
+
     def construct(self: Any, x: Tensor) -> Tensor:
         return ops.gelu(x, approximate=self.approximate)
 

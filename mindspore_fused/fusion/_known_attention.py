@@ -13,9 +13,11 @@ from mindspore import Tensor, nn
 
 from mindspore_fused import ops
 from mindspore_fused._runtime import is_wrapped, staged
+from mindspore_fused._runtime.between_kernels import reshape, split
 from mindspore_fused.fusion._change import Fused, skips_dropout
 from mindspore_fused.fusion.reading.settings import describe
 from mindspore_fused.nn._attention import say_once_that_attention_is_slow
+from mindspore_fused.nn._dense import compute_dtype_of
 from mindspore_fused.ops._precision import cast
 
 _FLOATS = (ms.float32, ms.float16, ms.bfloat16)
@@ -55,6 +57,12 @@ class KnownAttention(Fused):
     def _fused_drops(self: Any) -> bool:
         dropout = getattr(self, self._fused_dropout)
         return isinstance(dropout, nn.Dropout) and dropout.keep_prob != 1 and dropout.p != 0
+
+    def _fused_attend(
+        self: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, scale: Any, layout: str
+    ) -> Tensor:
+        k, v, dtype = cast(k, q.dtype), cast(v, q.dtype), compute_dtype_of(self)
+        return ops.attention(q, k, v, None, bias, scale=scale, layout=layout, compute_dtype=dtype)
 
 
 @staged
@@ -96,15 +104,15 @@ class MindcvViT(_Mindcv):
     def construct(self: Any, x: Tensor) -> Tensor:
         if not _takes_kernel(self):
             return self._original_construct(x)
-        packed = self.qkv(x).reshape(x.shape[0], x.shape[1], 3 * self.num_heads, self.head_dim)
-        q, k, v = ms.ops.split(packed, self.num_heads, 2)
+        packed = reshape(self.qkv(x), (x.shape[0], x.shape[1], 3 * self.num_heads, self.head_dim))
+        q, k, v = split(packed, self.num_heads, 2)
         layout = "BSHD"
         if _normalises_heads(self):  # Those Cells must see the shapes that they always saw.
             q, k, v = [t.transpose(0, 2, 1, 3) for t in (q, k, v)]
             q, k, layout = cast(self.q_norm(q), v.dtype), cast(self.k_norm(k), v.dtype), "BHSD"
-        out = ops.attention(q, k, v, scale=_scale(self), layout=layout)
+        out = self._fused_attend(q, k, v, None, _scale(self), layout)
         out = out if layout == "BSHD" else out.transpose(0, 2, 1, 3)
-        return self.proj_drop(self.proj(out.reshape(x.shape)))
+        return self.proj_drop(self.proj(reshape(out, x.shape)))
 
 
 @staged
@@ -123,14 +131,12 @@ class MindcvSwin(_Mindcv):
         if not (is_shift and _takes_kernel(self)):
             return self._original_construct(x, mask)
         heads = (x.shape[0], x.shape[1], self.num_heads, x.shape[2] // self.num_heads)
-        q, k, v = self.q(x).reshape(heads), self.k(x).reshape(heads), self.v(x).reshape(heads)
+        q, k, v = reshape(self.q(x), heads), reshape(self.k(x), heads), reshape(self.v(x), heads)
         bias = self.relative_bias()
         if mask is not None:  # Each window of an image has its own, and the images share them.
             bias = ms.ops.tile(bias + mask[0], (x.shape[0] // mask.shape[1], 1, 1, 1))
-        out = ops.attention(
-            q, cast(k, q.dtype), cast(v, q.dtype), None, bias, scale=_scale(self), layout="BSHD"
-        )
-        return self.proj_drop(self.proj(out.reshape(x.shape)))
+        out = self._fused_attend(q, k, v, bias, _scale(self), "BSHD")
+        return self.proj_drop(self.proj(reshape(out, x.shape)))
 
 
 class MindoneBert(KnownAttention):
@@ -167,10 +173,6 @@ class MindoneBert(KnownAttention):
             )
             return self._original_construct(x, bias, head_mask, *rest)
         heads = (x.shape[0], x.shape[1], self.num_attention_heads, self.attention_head_size)
-        q, k, v = (
-            self.query(x).reshape(heads),
-            self.key(x).reshape(heads),
-            self.value(x).reshape(heads),
-        )
-        out = ops.attention(q, cast(k, q.dtype), cast(v, q.dtype), None, bias, layout="BSHD")
-        return (out.reshape(x.shape[0], x.shape[1], self.all_head_size),)
+        q, k, v = [reshape(t, heads) for t in (self.query(x), self.key(x), self.value(x))]
+        out = self._fused_attend(q, k, v, bias, None, "BSHD")
+        return (reshape(out, (x.shape[0], x.shape[1], self.all_head_size)),)

@@ -19,6 +19,7 @@ from mindspore_fused.fusion.reading.calls import (
 )
 from mindspore_fused.fusion.reading.recognise import Finding, recognise
 from mindspore_fused.nn._attention import say_once_that_attention_is_slow
+from mindspore_fused.nn._dense import compute_dtype_of
 
 
 @cache
@@ -62,6 +63,9 @@ class Planned(Fused):
         plans = [cover.plan for cover in self._fused_guard.finding.covers]
         return any(isinstance(plan, Attention) and plan.drops_weights for plan in plans)
 
+    def _fused_is_attention(self: Any) -> bool:
+        return isinstance(self._fused_guard.finding.covers[0].plan, Attention)
+
     def construct(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = args + tuple(kwargs.values())
         chosen = _choose(self, tuple(kwargs.keys()), values)
@@ -77,7 +81,8 @@ class Planned(Fused):
             return without_amp(_run_plans.layer_norm, x, weight, bias, plan[2], dtype)
         projections, output_dropout = plan[0], plan[-1]
         weights = [(self._fused_part(p[0]), self._fused_part(p[3])) for p in projections]
-        out = without_amp(_run_plans.attention, [values[i] for i in places], weights, plan, dtype)
+        operands, narrow = [values[i] for i in places], compute_dtype_of(self)
+        out = without_amp(_run_plans.attention, operands, weights, plan, dtype, narrow)
         return self._fused_part(output_dropout)(out) if output_dropout else out
 
     def _fused_part(self: Any, path: tuple[Any, ...]) -> Any:

@@ -23,6 +23,7 @@ class Report:
         self.fused: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
         self.dropout: dict[str, str] = {}
+        self._precision = ""
         self._classes: dict[str, str] = {}
         self._originals: list[tuple[nn.Cell, Change]] = []
 
@@ -63,7 +64,7 @@ class Report:
                     names = [*names[:_NAMES_OF_FUSED], f"and {len(names) - _NAMES_OF_FUSED} more"]
                 wrapped = textwrap.wrap(", ".join(names), 94, break_long_words=False)
                 lines += [f"      {line}" for line in wrapped]
-        return "\n".join(lines)
+        return "\n".join([*lines, f"  {self._precision}"] if self._precision else lines)
 
     __repr__ = __str__
 

@@ -8,9 +8,10 @@ import mindspore as ms
 from mindspore import Tensor
 
 from mindspore_fused import ops
+from mindspore_fused._runtime.between_kernels import reshape
 from mindspore_fused.ops._precision import cast
 
-_times, _times_transposed = ms.ops.MatMul(), ms.ops.MatMul(transpose_b=True)
+_times = ms.ops.MatMul()
 
 
 def _widened(x: Tensor, dtype: Any) -> Tensor:
@@ -30,11 +31,19 @@ def layer_norm(x: Tensor, weight: Any, bias: Any, eps: float, dtype: Any) -> Ten
     return cast(out, dtype)
 
 
-def _project(rows: Tensor, weights: tuple[Any, Any], projection: tuple[Any, ...]) -> Tensor:
+def _project(
+    rows: Tensor, weights: tuple[Any, Any], projection: tuple[Any, ...], compute_dtype: Any
+) -> Tensor:
     _, shape, is_out_by_in, _, product_dtype, sum_dtype = projection
     weight, bias = weights
     matrix = cast(weight if weight.shape == shape else weight.reshape(shape), product_dtype)
-    product = (_times_transposed if is_out_by_in else _times)(cast(rows, product_dtype), matrix)
+    rows = cast(rows, product_dtype)
+    if not is_out_by_in:
+        product = _times(rows, matrix)
+    elif bias is not None and sum_dtype == product_dtype:
+        return ops.dense(rows, matrix, _row(bias), compute_dtype=compute_dtype)
+    else:
+        product = ops.dense(rows, matrix, compute_dtype=compute_dtype)
     return product if bias is None else cast(product, sum_dtype) + cast(_row(bias), sum_dtype)
 
 
@@ -49,19 +58,21 @@ def _bias(mask: Tensor, plan: tuple[Any, ...]) -> Tensor:
 
 
 def attention(
-    inputs: list[Tensor], weights: list[Any], plan: tuple[Any, ...], dtype: Any
+    inputs: list[Tensor], weights: list[Any], plan: tuple[Any, ...], dtype: Any, compute_dtype: Any
 ) -> Tensor:
     projections, heads, layout, scale, inner_dtype, mask, _, _ = plan
     split = []
     for i in range(3):
         x = inputs[i]
-        rows = _project(x.reshape(-1, x.shape[2]), weights[i], projections[i])
+        rows = _project(reshape(x, (-1, x.shape[2])), weights[i], projections[i], compute_dtype)
         shape = (x.shape[0], x.shape[1], heads, rows.shape[1] // heads)
-        split.append(cast(rows, inner_dtype).reshape(shape))
+        split.append(reshape(cast(rows, inner_dtype), shape))
     q, k, v = split
     bias = _bias(inputs[3], mask) if mask else None
-    out = ops.attention(q, k, v, None, bias, scale=scale, layout=layout)
-    rows = out.reshape(-1, heads * q.shape[3])
+    out = ops.attention(
+        q, k, v, None, bias, scale=scale, layout=layout, compute_dtype=compute_dtype
+    )
+    rows = reshape(out, (-1, heads * q.shape[3]))
     if len(projections) > 3:
-        rows = _project(rows, weights[3], projections[3])
-    return cast(rows, dtype).reshape(q.shape[0], q.shape[1], rows.shape[1])
+        rows = _project(rows, weights[3], projections[3], compute_dtype)
+    return reshape(cast(rows, dtype), (q.shape[0], q.shape[1], rows.shape[1]))

@@ -11,21 +11,14 @@ from mindspore import Tensor, nn
 
 from mindspore_fused import ops
 from mindspore_fused._runtime import is_eager, leaf_for_rewriting, shape_check, staged, without_amp
+from mindspore_fused._runtime.between_kernels import reshape, split
+from mindspore_fused.nn._dense import compute_dtype_of, project
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._attention_fallback import attention_weights
 from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, compute_dtype
 
-_matmul, _bias_add = ms.ops.MatMul(transpose_b=True), ms.ops.BiasAdd()
 _times, _times_transposed = ms.ops.BatchMatMul(), ms.ops.BatchMatMul(transpose_b=True)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # Under amp a graph casts the weights only where `construct` itself reads them.
-    rows = _matmul(x.reshape(-1, x.shape[-1]), cast(weight, x.dtype))
-    return (rows if bias is None else _bias_add(rows, cast(bias, rows.dtype))).reshape(
-        (*x.shape[:-1], weight.shape[0])
-    )
 
 
 @staged
@@ -111,17 +104,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         return self._attend(q, k, v, key_padding_mask, attn_mask, False)[0]
 
     def _project_packed(self, x: Tensor) -> tuple[Tensor, ...]:
-        return tuple(
-            ms.ops.split(linear(x, self.in_proj_weight, self.in_proj_bias), self.embed_dim, -1)
-        )
+        return split(project(self, x, self.in_proj_weight, self.in_proj_bias), self.embed_dim, -1)
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        weights, biases = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight), (None,) * 3
+        weights: Any = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        biases: Any = (None,) * 3
         if self.in_proj_weight is not None:
-            weights = ms.ops.split(self.in_proj_weight, self.embed_dim)
+            weights = split(self.in_proj_weight, self.embed_dim, 0)
         if self.in_proj_bias is not None:
-            biases = ms.ops.split(self.in_proj_bias, self.embed_dim)
-        return tuple([linear(x, weights[i], biases[i]) for i, x in enumerate((query, key, value))])
+            biases = split(self.in_proj_bias, self.embed_dim, 0)
+        inputs = (query, key, value)
+        return tuple([project(self, inputs[i], weights[i], biases[i]) for i in range(3)])
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, padding: Any, attn_mask: Any, need_weights: bool
@@ -130,7 +123,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         along = 1 if self.batch_first and is_batched else 0  # The sequence's axis.
         heads = (self.num_heads, self.embed_dim // self.num_heads)
         q, k, v = [
-            t.reshape((t.shape[0], t.shape[1] if is_batched else 1, *heads)) for t in (q, k, v)
+            reshape(t, (t.shape[0], t.shape[1] if is_batched else 1, *heads)) for t in (q, k, v)
         ]
         scores = (q.shape[1 - along], self.num_heads, q.shape[along], k.shape[along])
         mask, bias = _masks(padding, attn_mask, scores, is_batched)
@@ -147,11 +140,10 @@ class MultiheadAttention(nn.MultiheadAttention):
             say_once_that_attention_is_slow("dropout" if dropout > 0 else "need_weights")
             out, weights = without_amp(_with_weights, q, k, v, mask, bias, along, dropout)
         else:
-            out, weights = (
-                ops.attention(q, k, v, mask, bias, layout="BSHD" if along else "SBHD"),
-                None,
-            )
-        return linear(out.reshape(shape), self.out_proj.weight, self.out_proj.bias), weights
+            layout, dtype = "BSHD" if along else "SBHD", compute_dtype_of(self)
+            out = ops.attention(q, k, v, mask, bias, layout=layout, compute_dtype=dtype)
+            weights = None
+        return project(self, reshape(out, shape), self.out_proj.weight, self.out_proj.bias), weights
 
 
 def _are_one(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -192,12 +184,12 @@ def _masks(padding: Any, attn_mask: Any, scores: check.Shape, is_batched: bool) 
         check.require_shape(
             "key_padding_mask", padding.shape, (batch, keys) if is_batched else (keys,)
         )
-        given += (("key_padding_mask", padding.reshape(batch, 1, 1, keys)),)
+        given += (("key_padding_mask", reshape(padding, (batch, 1, 1, keys))),)
     if attn_mask is not None:
         is_shared = attn_mask.ndim == 2
         wanted = (queries, keys) if is_shared else (batch * heads, queries, keys)
         check.require_shape("attn_mask", attn_mask.shape, wanted)
-        given += (("attn_mask", attn_mask if is_shared else attn_mask.reshape(scores)),)
+        given += (("attn_mask", attn_mask if is_shared else reshape(attn_mask, scores)),)
     mask, bias = None, None
     # As in stock, beside a bool attn_mask a float padding mask blocks wherever it is not 0.
     all_block = attn_mask is not None and _blocks("attn_mask", attn_mask)

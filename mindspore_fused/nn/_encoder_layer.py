@@ -9,7 +9,9 @@ from mindspore import Tensor, nn
 
 from mindspore_fused import ops
 from mindspore_fused._runtime import can_bypass, leaf_for_rewriting, staged
-from mindspore_fused.nn._attention import MultiheadAttention, linear
+from mindspore_fused._runtime.between_kernels import add, fork
+from mindspore_fused.nn._attention import MultiheadAttention
+from mindspore_fused.nn._dense import Dense, epilogue_for, has_stock_ops, project
 from mindspore_fused.nn._layers import GELU, LayerNorm, norm_settings
 from mindspore_fused.ops._numbers import as_number
 
@@ -47,6 +49,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         if is_own:
             self.activation = self.activation1 = activation
         self.self_attn.__class__ = MultiheadAttention
+        self.dense1.__class__ = self.dense2.__class__ = Dense
         self.norm1.__class__ = self.norm2.__class__ = LayerNorm
 
     def construct(
@@ -55,13 +58,14 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
     ) -> Tensor:
+        src, residual = fork(src)
         if self.norm_first:
             attended = self._sa_block(self.norm1(src), src_mask, src_key_padding_mask)
-            normalized, total = self._add_and_normalize("norm2", attended, src)
-            return total + self._ff_block(normalized)
+            normalized, total = self._add_and_normalize("norm2", attended, residual)
+            return add(total, self._ff_block(normalized))
         attended = self._sa_block(src, src_mask, src_key_padding_mask)
-        x = self._add_and_normalize("norm1", attended, src)[0]
-        return self._add_and_normalize("norm2", self._ff_block(x), x)[0]
+        x, residual = fork(self._add_and_normalize("norm1", attended, residual)[0])
+        return self._add_and_normalize("norm2", self._ff_block(x), residual)[0]
 
     def _sa_block(self, x: Tensor, attn_mask: Any, key_padding_mask: Any) -> Tensor:
         if _is_plain(self, "self_attn"):
@@ -72,13 +76,11 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         return self.dropout1(attended[0])
 
     def _ff_block(self, x: Tensor) -> Tensor:
-        form = _gelu_form(self)
-        if form and _is_plain(self, "dense1"):
-            x = ops.bias_gelu(
-                linear(x, self.dense1.weight, None), self.dense1.bias, approximate=form
-            )
-        elif form:
-            x = ops.gelu(self.dense1(x), approximate=form)
+        name = epilogue_for(self)
+        if name is not None and _is_plain(self, "dense1"):
+            x = project(self.dense1, x, self.dense1.weight, self.dense1.bias, name)
+        elif name == "gelu" or name == "gelu_tanh":
+            x = ops.gelu(self.dense1(x), "none" if name == "gelu" else "tanh")
         else:
             x = self.activation(self.dense1(x))
         return self.dropout2(self.dense2(self.dropout(x)))
@@ -99,7 +101,8 @@ def _is_plain(layer: nn.Cell, name: str) -> bool:
     if name.startswith("norm"):
         is_as_built = type(part) is LayerNorm and norm_settings(part)[:2] == (-1, -1)
     elif name == "dense1":
-        is_as_built = type(part) is nn.Dense and part.has_bias and not part.activation_flag
+        is_dense = type(part) in (nn.Dense, Dense) and has_stock_ops(part)
+        is_as_built = is_dense and part.has_bias and not part.activation_flag
     else:
         is_as_built = type(part) is MultiheadAttention
     return is_as_built and can_bypass(part, layer)
@@ -108,11 +111,3 @@ def _is_plain(layer: nn.Cell, name: str) -> bool:
 @staged
 def _epsilon(layer: nn.Cell, name: str) -> float:
     return float(norm_settings(getattr(layer, name))[2])
-
-
-@staged
-def _gelu_form(layer: nn.Cell) -> str:
-    activation = layer.activation
-    if type(activation) in (nn.GELU, GELU) and can_bypass(activation, layer):
-        return str(activation.approximate)
-    return "none" if activation in (ms.ops.gelu, ops.gelu) else ""

@@ -2,6 +2,7 @@
 
 from mindspore_fused.ops._attention import attention
 from mindspore_fused.ops._clip import clip_by_global_norm
+from mindspore_fused.ops._dense import dense
 from mindspore_fused.ops._ema import ema_update
 from mindspore_fused.ops._gelu import bias_gelu, gelu
 from mindspore_fused.ops._global_norm import global_norm
@@ -12,6 +13,7 @@ __all__ = [
     "attention",
     "bias_gelu",
     "clip_by_global_norm",
+    "dense",
     "ema_update",
     "gelu",
     "global_norm",

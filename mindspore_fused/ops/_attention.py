@@ -9,7 +9,7 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._catalog.attention import CAUSAL, KERNELS, LAYOUTS
+from mindspore_fused._catalog.attention import CAUSAL, KERNELS, LAYOUTS, NARROW_KERNELS
 from mindspore_fused._runtime import (
     Bind,
     Choice,
@@ -17,16 +17,19 @@ from mindspore_fused._runtime import (
     Op,
     choose,
     dispatch,
+    has_cpu_kernels,
     is_constant,
     is_eager,
     leaf_for_rewriting,
     no_gradient,
     shape_check,
     staged,
+    without_amp,
 )
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._attention_fallback import attention_fallback
 from mindspore_fused.ops._attention_vendors import vendors_for
+from mindspore_fused.ops._precision import rounded
 
 # Which of the first three axes holds the batch, the heads and the sequence.
 _AXES = {layout: tuple(map(layout.index, "BHS")) for layout in LAYOUTS}
@@ -43,15 +46,18 @@ def attention(
     causal: bool | str = False,
     scale: float | None = None,
     layout: str = "BHSD",
+    compute_dtype: Any = None,
 ) -> Tensor:
     """`softmax(query @ key.T * scale + bias) @ value`, without storing the scores.
 
     `mask` is bool, and True means blocked. It and `bias` broadcast to (B, H, Lq, Lk).
     `causal` is False, True (for equal lengths), "top_left" or "bottom_right". `layout` is "BHSD",
     "BSHD" or "SBHD". Key and value may have fewer heads than the query. A query with no key left
-    gives zeros.
+    gives zeros. `compute_dtype=ms.bfloat16` rounds the factors, and adds up in float32.
     """
-    op, axes, factor, corner = _plan(query, key, value, mask, bias, causal, scale, layout)
+    op, axes, factor, corner, rounds_first = _plan(
+        query, key, value, mask, bias, causal, scale, layout, compute_dtype
+    )
     _require_operands(query.shape, key.shape, axes, causal is True)
     check.require_shape("value", value.shape, key.shape)
     scores = (*_in_order(query.shape, axes), key.shape[axes[2]])
@@ -60,6 +66,8 @@ def attention(
         mask = mask if is_eager() else ops.stop_gradient(mask)
     if bias is not None:
         _require_broadcast("bias", bias.shape, scores)
+    if rounds_first:
+        query, key, value = [without_amp(rounded, t) for t in (query, key, value)]
 
     # Not a `partial`, through which a graph can send each gradient to its neighbour.
     def fallback(q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: int) -> Any:
@@ -70,8 +78,16 @@ def attention(
 
 @staged
 def _plan(
-    query: Any, key: Any, value: Any, mask: Any, bias: Any, causal: Any, scale: Any, layout: Any
-) -> tuple[Choice, check.Shape, float | None, int]:
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    bias: Any,
+    causal: Any,
+    scale: Any,
+    layout: Any,
+    compute_dtype: Any,
+) -> tuple[Choice, check.Shape, float | None, int, bool]:
     check.require_float("query", query)
     check.require_dtype("key", key, query.dtype)
     check.require_dtype("value", value, query.dtype)
@@ -81,8 +97,10 @@ def _plan(
     check.require_one_of("causal", causal, tuple(CAUSAL))
     check.require_one_of("layout", layout, LAYOUTS)
     factor = None if scale is None else check.number("scale", scale, low=-math.inf)
-    op = choose(_kernel(layout), (query, key, value, mask, bias))
-    return op, _AXES[layout], factor, CAUSAL[causal]
+    is_narrow = check.is_narrow(compute_dtype)
+    has_kernel = is_narrow and has_cpu_kernels()
+    op = choose(_kernel(layout, has_kernel), (query, key, value, mask, bias), is_narrow)
+    return op, _AXES[layout], factor, CAUSAL[causal], is_narrow and not (has_kernel and op)
 
 
 def _in_order(shape: check.Shape, axes: check.Shape) -> check.Shape:
@@ -124,8 +142,8 @@ def _require_broadcast(name: str, shape: check.Shape, scores: check.Shape) -> bo
 
 
 @cache
-def _kernel(layout: str) -> Kernel:
-    forward, grad, bias_grad = KERNELS[layout]
+def _kernel(layout: str, is_narrow: bool) -> Kernel:
+    forward, grad, bias_grad = (NARROW_KERNELS if is_narrow else KERNELS)[layout]
 
     def gradient(bind: Bind) -> Callable[..., Any]:
         return _bprop(bind(Kernel(grad)), bind(Kernel(bias_grad)))

@@ -54,6 +54,18 @@ def require_one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
+def is_narrow(compute_dtype: Any) -> bool:
+    if compute_dtype is None:
+        return False
+    if not (
+        isinstance(compute_dtype, ms.dtype.Type) and compute_dtype in (ms.float32, ms.bfloat16)
+    ):
+        raise ValueError(
+            f"compute_dtype must be None, ms.float32 or ms.bfloat16, not {compute_dtype!r}"
+        )
+    return bool(compute_dtype == ms.bfloat16)
+
+
 def is_size(value: Any) -> bool:
     return isinstance(value, (int, RunTimeValue)) and not isinstance(value, bool)
 

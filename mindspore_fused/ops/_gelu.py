@@ -52,7 +52,7 @@ def _plan(input: Any, bias: Any, approximate: Any, has_bias: bool) -> tuple[Choi
 def _gradient(bind: Bind) -> Callable[..., Any]:
     gelu_grad, bias_gelu_grad = bind(_GELU_GRAD), bind(_BIAS_GELU_GRAD)
 
-    def bprop(x: Tensor, bias: Tensor | None, use_tanh: int, out: Tensor, dout: Tensor) -> Any:
+    def bprop(x: Tensor, bias: Tensor | None, use_tanh: int, _out: Any, dout: Tensor) -> Any:
         if bias is None:
             return gelu_grad(x, dout, use_tanh), None, None
         dx, dbias, _ = bias_gelu_grad(x, dout, bias, use_tanh)

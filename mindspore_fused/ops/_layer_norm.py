@@ -152,7 +152,7 @@ def _backward(bind: Bind) -> Callable[..., Any]:
 def _gradient(bind: Bind) -> Callable[..., Any]:
     backward = _backward(bind)
 
-    def bprop(x: Tensor, weight: Any, bias: Any, eps: float, out: Tensor, dout: Tensor) -> Any:
+    def bprop(x: Tensor, weight: Any, bias: Any, eps: float, _out: Any, dout: Tensor) -> Any:
         dx, dweight, dbias = backward(x, dout, None, weight, bias, eps)
         return dx, dweight, dbias, None
 
@@ -163,7 +163,7 @@ def _residual_gradient(bind: Bind) -> Callable[..., Any]:
     backward = _backward(bind)
 
     def bprop(
-        x: Tensor, residual: Tensor, weight: Any, bias: Any, eps: float, out: Any, dout: Any
+        _x: Any, _residual: Any, weight: Any, bias: Any, eps: float, out: Any, dout: Any
     ) -> Any:
         _, total = out
         dy, dtotal = dout

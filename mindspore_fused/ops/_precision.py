@@ -22,6 +22,25 @@ def cast(tensor: Tensor, dtype: Any) -> Tensor:
     return tensor if tensor.dtype == dtype else ops.cast(tensor, dtype)
 
 
+def rounded(x: Tensor) -> Tensor:
+    """The nearest bfloat16 values, in the dtype of `x` and with its gradient.
+
+    By Veltkamp's splitting, because a GPU has no cast to bfloat16 and a graph may drop two casts.
+    """
+    if x.dtype == ms.bfloat16 or is_empty(x):
+        return x
+    dtype = compute_dtype(x)
+    wide = cast(x, dtype)
+    # Scaled down where the split would overflow. Eight bits remain of the dtype's 24 or 53.
+    shift = 2.0**45 if dtype == ms.float64 else 2.0**16
+    scale = ops.select(ops.abs(wide) > 1, scalar_as(0.5 / shift, dtype), scalar_as(1.0, dtype))
+    small = wide * scale
+    split = small * scalar_as(shift + 1, dtype)
+    change = ((split - (split - small)) - small) / scale
+    change = ops.select(ops.isfinite(wide), change, scalar_as(0.0, dtype))
+    return cast(wide + ops.stop_gradient(change), x.dtype)
+
+
 @staged
 def lists_dtype(*lists: Any) -> Any:
     return compute_dtype(*[tensor for tensors in lists for tensor in tensors])
@@ -82,3 +101,9 @@ def assign(target: ms.Parameter, value: Tensor) -> None:
 def is_empty(tensor: Any) -> bool:
     """Whether it is known to have no elements. Many of MindSpore's CPU ops refuse such a tensor."""
     return 0 in tensor.shape
+
+
+@staged
+def has_rank(tensor: Any, rank: int) -> bool:
+    """False where a graph does not know."""
+    return len(tensor.shape) == rank and tensor.shape != (-2,)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from mindspore import nn
 
+from mindspore_fused.fusion._change import original_class
 from mindspore_fused.fusion.reading.graph import Graph, Node
 from mindspore_fused.fusion.reading.settings import Survey, is_library, module_of
 from mindspore_fused.fusion.reading.views import number
@@ -56,7 +57,7 @@ _CUBIC = (0.044715, 0.0356774, 0.0713548)
 def words_of(cell: nn.Cell) -> set[str]:
     """What it calls itself, apart from its children."""
     if is_library(cell):
-        return {type(cell).__name__.lower()} - {"gelu", "layernorm"}
+        return {original_class(cell).__name__.lower()} - {"gelu", "layernorm"}
     survey = Survey(cell, beyond=lambda _: True)
     words = survey.calls
     numbers = [c for c in survey.constants if isinstance(c, float)]

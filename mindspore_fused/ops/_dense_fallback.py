@@ -1,0 +1,77 @@
+"""A dense layer on MindSpore's product. It is also what a GPU or an NPU runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, ops
+
+from mindspore_fused._catalog.dense import ACTIVATIONS
+from mindspore_fused._runtime import is_on_cpu, staged
+from mindspore_fused.ops._gelu import bias_gelu, gelu
+from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, rounded, scalar_as
+
+GELU, GELU_TANH, RELU, SILU = range(len(ACTIVATIONS))
+
+_times_transposed, _bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
+
+
+@staged
+def _product_dtype(input: Any, weight: Any, bias: Any, narrow: int) -> Any:
+    """An accelerator's 16-bit product is faster, and adds up in float32 by itself."""
+    wide = compute_dtype(input, weight, bias)
+    return wide if is_on_cpu() or narrow or wide == ms.float64 else input.dtype
+
+
+def _product(input: Tensor, weight: Tensor, dtype: Any, narrow: int) -> Tensor:
+    """With one row for each of the input's."""
+    if is_empty(input) or is_empty(weight):
+        return ops.zeros((_row_count(input), weight.shape[0]), dtype)
+    x, w = cast(input, dtype).reshape(-1, weight.shape[1]), cast(weight, dtype)
+    return _times_transposed(rounded(x), rounded(w)) if narrow else _times_transposed(x, w)
+
+
+def _row_count(input: Tensor) -> int:
+    count = 1
+    for size in input.shape[:-1]:
+        count *= size
+    return count
+
+
+def _with_bias(rows: Tensor, bias: Tensor | None) -> Tensor:
+    return rows if bias is None or is_empty(rows) else _bias_add(rows, cast(bias, rows.dtype))
+
+
+def _result(rows: Tensor, input: Tensor, weight: Tensor) -> Tensor:
+    shape = input.shape[:-1] + weight.shape[:1]
+    return (
+        ops.zeros(shape, input.dtype) if is_empty(rows) else cast(rows.reshape(shape), input.dtype)
+    )
+
+
+def dense_fallback(input: Tensor, weight: Tensor, bias: Tensor | None, narrow: int) -> Tensor:
+    rows = _product(input, weight, _product_dtype(input, weight, bias, narrow), narrow)
+    return _result(_with_bias(rows, bias), input, weight)
+
+
+def activated_fallback(
+    input: Tensor, weight: Tensor, bias: Tensor | None, activation: int, narrow: int
+) -> tuple[Tensor]:
+    rows = _product(input, weight, _product_dtype(input, weight, bias, narrow), narrow)
+    if is_empty(rows):
+        y = rows
+    elif activation == RELU:
+        z = _with_bias(rows, bias)
+        y = ops.select(z <= 0, scalar_as(0.0, z.dtype), z)  # Stock's turns a NaN into 0.
+    elif activation == SILU:
+        z = _with_bias(rows, bias)
+        z = ops.select(z < -SATURATION, scalar_as(0.0, z.dtype), z)
+        y = z * ops.sigmoid(z)
+    else:
+        form = "tanh" if activation == GELU_TANH else "none"
+        y = gelu(rows, form) if bias is None else bias_gelu(rows, bias, approximate=form)
+    return (_result(y, input, weight),)
+
+
+SATURATION = 1000.0  # Beyond it every activation is ReLU, in float64 too.
