@@ -66,7 +66,8 @@ def measure(case: Case, rounds: int, threads: int) -> None:
         rivals = [p for p in peers(case) if p.is_narrow == side.is_narrow] or peers(case)
         fastest = min(rivals, key=lambda peer: np.median(times[peer]))
         low, ratio, high = np.quantile(times[fastest] / own, (0.25, 0.5, 0.75))
-        print(f"  {side.name:30}{1000 * np.median(own):7.1f}{ratio:6.2f}x ({low:.2f} to {high:.2f})")
+        spread = f"({low:.2f} to {high:.2f})"
+        print(f"  {side.name:30}{1000 * np.median(own):7.1f}{ratio:6.2f}x {spread}")
 
 
 def turn(process: Process) -> float:

@@ -11,10 +11,22 @@ import torch
 from case import HEADS, HIDDEN, WIDTH, Case, Step, weights
 
 
+class _AsInBert(torch.nn.TransformerEncoderLayer):
+    """Without the copies that the stock layer makes to put the sequence first."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        functional, attention = torch.nn.functional, self.self_attn
+        packed = functional.linear(x, attention.in_proj_weight, attention.in_proj_bias)
+        heads = [t.unflatten(-1, (HEADS, -1)).transpose(1, 2) for t in packed.split(WIDTH, -1)]
+        mixed = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        x = self.norm1(x + attention.out_proj(mixed))
+        return self.norm2(x + self.linear2(functional.gelu(self.linear1(x))))
+
+
 def _layer(is_in_one_op: bool = False) -> torch.nn.Module:
-    """PyTorch has a fast path for inference, which on some processors is the slower."""
-    torch.backends.mha.set_fastpath_enabled(is_in_one_op)
-    layer = torch.nn.TransformerEncoderLayer(WIDTH, HEADS, HIDDEN, 0.0, "gelu", batch_first=True)
+    """The stock layer has a fast path for inference, which on some processors is the slower."""
+    kind = torch.nn.TransformerEncoderLayer if is_in_one_op else _AsInBert
+    layer = kind(WIDTH, HEADS, HIDDEN, 0.0, "gelu", batch_first=True)
     for parameter, values in zip(layer.parameters(), weights()):
         parameter.data = torch.from_numpy(values)
     return layer.eval()

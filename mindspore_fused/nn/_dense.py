@@ -31,18 +31,22 @@ def compute_dtype_of(cell: nn.Cell) -> Any:
 
 
 @staged
-def _dtype_under_amp(cell: nn.Cell, x: Any) -> Any:
-    """Eager amp casts only inside MindSpore's ops. A graph has cast the input already."""
+def _dtypes(owner: nn.Cell, child: str, x: Any) -> tuple[Any, Any]:
+    """The input's, and `compute_dtype`. Eager amp would cast only inside MindSpore's ops."""
+    cell = getattr(owner, child) if child else owner
     flags = precision_flags(cell) if is_eager() and cell.mixed_precision_type else {}
-    return next((_BY_FLAG[name] for name, is_set in flags.items() if is_set), x.dtype)
+    dtype = next((_BY_FLAG[name] for name, is_set in flags.items() if is_set), x.dtype)
+    return dtype, compute_dtype_of(cell)
 
 
-def project(cell: nn.Cell, x: Tensor, weight: Tensor, bias: Any, activation: Any = None) -> Tensor:
-    """`ops.dense` with the precision that `cell` was given."""
-    dtype = _dtype_under_amp(cell, x)
+def project(
+    owner: nn.Cell, x: Tensor, weight: Tensor, bias: Any, activation: Any = None, child: str = ""
+) -> Tensor:
+    """`ops.dense` in the precision of `owner`, or of that child, which a graph cannot pass."""
+    dtype, compute_dtype = _dtypes(owner, child, x)
     if dtype != x.dtype:
         x = without_amp(cast, x, dtype)
-    return ops.dense(x, weight, bias, activation=activation, compute_dtype=compute_dtype_of(cell))
+    return ops.dense(x, weight, bias, activation=activation, compute_dtype=compute_dtype)
 
 
 @staged

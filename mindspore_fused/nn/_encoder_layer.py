@@ -78,7 +78,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     def _ff_block(self, x: Tensor) -> Tensor:
         name = epilogue_for(self)
         if name is not None and _is_plain(self, "dense1"):
-            x = project(self.dense1, x, self.dense1.weight, self.dense1.bias, name)
+            x = project(self, x, self.dense1.weight, self.dense1.bias, name, "dense1")
         elif name == "gelu" or name == "gelu_tanh":
             x = ops.gelu(self.dense1(x), "none" if name == "gelu" else "tanh")
         else:
