@@ -29,13 +29,15 @@ int64_t threads_for(const Operand& a, const Operand& b) {
 
 // All that decides the order of the additions, and so may not depend on the count of threads.
 struct Blocking {
+  bool streams_a;  // Whether b is so narrow that reading a takes about as long as multiplying.
   bool reads_a_in_place;
   int64_t widest_tile;
   int64_t block_rows;  // Of a, packed and finished together.
   int64_t longest_stretch;
 
   Blocking(Factors factors, const Operand& a, const Operand& b) {
-    const bool collides = lines_collide(a.line) && b.count > 8 * kUnit;
+    streams_a = a.has_dense_lines() && b.count <= 8 * kUnit;
+    const bool collides = lines_collide(a.line) && !streams_a;
     reads_a_in_place = a.has_dense_lines() && a.is_in_words(factors) && !collides;
     widest_tile = (reads_a_in_place ? 16 : 32) * kUnit;
     block_rows = (a.has_dense_lines() ? 8 : 16) * kHeight;
@@ -50,8 +52,9 @@ struct Tile {
 
 // Large tiles pack less, and small ones leave fewer threads idle at the end.
 Tile best_tile(int64_t rows, int64_t cols, int64_t widest, int64_t threads, int64_t slices) {
-  constexpr int64_t kPackingLine = 8;  // Packing a line costs as much as its products with so many.
-  const double straggler = threads > 1 ? 0.25 : 0;  // In rounds: threads are not equally fast.
+  constexpr int64_t kPackingLine =
+      24;  // Packing a line costs as much as its products with so many.
+  const double straggler = threads > 1 ? 0.1 : 0;  // In rounds: threads are not equally fast.
   const int64_t fewest = ceil_div(rows, kTallestTile);
   Tile best{};
   double least = 0;
@@ -68,6 +71,11 @@ Tile best_tile(int64_t rows, int64_t cols, int64_t widest, int64_t threads, int6
   return best;
 }
 
+Upcoming next_sliver(const Operand& sliver) {
+  const int64_t size = size_of(sliver.span.dtype);
+  return {(sliver.span + kHeight * sliver.line).as<char>(), sliver.line * size, size};
+}
+
 void multiply_tile(Factors factors, const Operand& a, const Operand& b, Range rows, Range cols,
                    Range depth, const Epilogue& finish) {
   static thread_local Buffer a_buffer, b_buffer, sums_buffer;
@@ -81,13 +89,17 @@ void multiply_tile(Factors factors, const Operand& a, const Operand& b, Range ro
     const Panels panels = pack_panels(factors, b.part(cols, values), b_buffer);
     const Into into = values.first == depth.first ? Into::kOverwrite : Into::kAdd;
     for_each_piece(rows, blocking.block_rows, [&](Range block) {
-      const Operand part = a.part(block, values);
-      const Scalars slivers = blocking.reads_a_in_place
-                                  ? Scalars{part.span.as<float>(), part.line, 1}
-                                  : pack_slivers(factors, part, a_buffer);
       float* sums = all_sums + (is_one_pass ? 0 : block.first - rows.first) * pitch;
-      matmul(factors, {into, sums, pitch}, slivers, panels, block.count, pitch / kLanes,
-             words_for(factors, values.count));
+      for_each_piece(block, blocking.streams_a ? kHeight : block.count, [&](Range lines) {
+        const Operand part = a.part(lines, values);
+        const Scalars slivers = blocking.reads_a_in_place
+                                    ? Scalars{part.span.as<float>(), part.line, 1}
+                                    : pack_slivers(factors, part, a_buffer);
+        const bool prefetches = blocking.streams_a && lines.end() < rows.end();
+        matmul(factors, {into, sums + (lines.first - block.first) * pitch, pitch}, slivers, panels,
+               lines.count, pitch / kLanes, words_for(factors, values.count),
+               prefetches ? next_sliver(part) : Upcoming{});
+      });
       if (values.end() == depth.end()) finish(block, cols, {sums, pitch});
     });
   });

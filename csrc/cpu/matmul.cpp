@@ -3,8 +3,8 @@
 namespace msf::cpu {
 namespace {
 
-template <bool InPairs, int Height, int Width>
-MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words) {
+template <bool InPairs, bool Prefetches, int Height, int Width>
+MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words, Upcoming next) {
   Vec sum[Height][Width] = {};
   const auto step = [&]() __attribute__((always_inline)) {
     Vec row[Width];
@@ -20,10 +20,14 @@ MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words) {
     b.data += b.pitch;
   };
   for (; words >= kCacheLine; words -= kCacheLine) {
-    // The next sliver, which may have to come from memory.
+    if constexpr (Prefetches) {
+      for (int n = 0; n < (InPairs ? 2 : 1); ++n, next.data += kCacheLine * next.value) {
+        // Each line a little further on, or lines that are pages apart would fill one cache set.
 #pragma GCC unroll 6
-    for (int i = 0; i < Height; ++i) prefetch(a.data, (a.step + i * a.row) * sizeof(float));
-#pragma GCC unroll 2
+        for (int i = 0; i < Height; ++i) prefetch(next.data, i * next.line + (i + 1) * 64);
+      }
+    }
+#pragma GCC unroll 4
     for (int k = 0; k < kCacheLine; ++k) step();
   }
   for (; words > 0; --words) step();
@@ -38,24 +42,29 @@ MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words) {
 }
 
 // One sliver past all the panels, so that the sliver stays in the first cache.
-template <bool InPairs, int Height, int Width = kWidth>
-void sweep(Sums c, Scalars a, Panels b, int64_t vectors, int64_t words) {
+template <bool InPairs, bool Prefetches, int Height, int Width = kWidth>
+void sweep(Sums c, Scalars a, Panels b, int64_t vectors, int64_t words, Upcoming next) {
   for (; vectors >= Width; vectors -= Width, c.data += kPanelWidth, b.data += b.step) {
-    block<InPairs, Height, Width>(c, a, b, words);
+    block<InPairs, Prefetches, Height, Width>(c, a, b, words, next);
   }
   if constexpr (Width > 1) {
-    if (vectors > 0) sweep<InPairs, Height, Width - 1>(c, a, b, vectors, words);
+    if (vectors > 0) sweep<InPairs, Prefetches, Height, Width - 1>(c, a, b, vectors, words, next);
   }
 }
 
 // Covers m rows with the tallest blocks that fit.
 template <bool InPairs, int Height = kHeight>
-void slivers(Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words) {
+void slivers(Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words,
+             Upcoming next) {
   for (; m >= Height; m -= Height, c.data += Height * c.pitch, a.data += a.step) {
-    sweep<InPairs, Height>(c, a, b, vectors, words);
+    if (Height == kHeight && next.data) {
+      sweep<InPairs, true, kHeight>(c, a, b, vectors, words, next);
+    } else {
+      sweep<InPairs, false, Height>(c, a, b, vectors, words, next);
+    }
   }
   if constexpr (Height > 1) {
-    if (m > 0) slivers<InPairs, Height - 1>(c, a, b, m, vectors, words);
+    if (m > 0) slivers<InPairs, Height - 1>(c, a, b, m, vectors, words, next);
   }
 }
 
@@ -106,10 +115,10 @@ void dot_columns(Rows<float> c, Rows<const float> few, Rows<const float> many, i
 
 }  // namespace
 
-void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors,
-            int64_t words) {
+void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words,
+            Upcoming next) {
   with_format(factors, [&](auto format) {
-    slivers<format() == Factors::kPairs>(c, a, b, m, vectors, words);
+    slivers<format() == Factors::kPairs>(c, a, b, m, vectors, words, next);
   });
 }
 

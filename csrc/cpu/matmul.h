@@ -41,9 +41,15 @@ struct Sums {
   float scale = 1;  // Of what this product contributes.
 };
 
+// Where the next sliver's lines lie in memory, for a product so short that it would wait for them.
+struct Upcoming {
+  const char* data;
+  int64_t line, value;  // In bytes.
+};
+
 // c[m][vectors] = or += a[m][words] * b[words][vectors]
-void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors,
-            int64_t words);
+void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words,
+            Upcoming next = {});
 
 // c[i][j] += few[i] . many[j], over `vectors` vectors of float32. With `rounds`, `many` is rounded
 // to bfloat16 as it is read.
