@@ -65,6 +65,12 @@ def cpu_backend(request):
     return request.param
 
 
+@_fixture_over([FALLBACK, *CPUS])
+def cpu_route(request):
+    """For an op that only CPUs have a kernel for."""
+    return request.param
+
+
 @_fixture_over([FALLBACK, BEST_CPU])
 def route(request):
     """Kernel or fallback, for what lies above the kernels and is the same for every backend."""

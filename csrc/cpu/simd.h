@@ -20,7 +20,7 @@
 
 namespace msf::cpu {
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(MSF_EMULATE_AVX512_BF16)
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;

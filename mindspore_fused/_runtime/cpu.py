@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from pathlib import Path
 
 from mindspore_fused._runtime import settings
 from mindspore_fused._runtime.aot import AotBackend
@@ -20,8 +19,8 @@ def instruction_sets() -> list[str]:
 
 
 class CpuBackend(AotBackend):
-    def __init__(self, isa: str, path: Path | None = None) -> None:
-        super().__init__(f"cpu-{isa}", path or PACKAGE / f"libmsf_{isa}.so")
+    def __init__(self, isa: str) -> None:
+        super().__init__(f"cpu-{isa}", PACKAGE / f"libmsf_{isa}.so")
         self.library.SetThreadCount(settings.thread_count())
         self.library.SetCpuQuota(cpu_quota())
         self._direct_calls: dict[Kernel, DirectCall] = {}

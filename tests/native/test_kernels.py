@@ -1,5 +1,6 @@
 """Every kernel between guard pages, under the sanitizers and other compilers."""
 
+import ctypes
 import subprocess
 
 import pytest
@@ -38,5 +39,18 @@ def test_edges(library, variant, dtype):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         for sample in CASES:
             if is_accepted(TWINS.get(library, BEST_CPU).backend.entry_points, sample, dtype):
+                probe(Driver(process), sample, dtype)
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_products_in_pairs_of_bfloat16(dtype):
+    """Few processors have AVX512-BF16, and qemu does not."""
+    library = built("msf_avx512_bf16_emulated")
+    assert ctypes.CDLL(library).HasBFloat16Products()
+    command = [built("driver"), library, "3"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        for op in (SAMPLES["dense"], SAMPLES["attention"]):
+            for sample in (*op.variants, *op.edges):
                 probe(Driver(process), sample, dtype)
     assert process.returncode == 0

@@ -14,8 +14,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:attention runs on pure ops")
 
 TWINS = [
     "ops.clip_by_global_norm",
+    "ops.dense",
     "ops.gelu",
     "ops.layer_norm",
+    "nn.Dense",
     "nn.GELU",
     "nn.LARS",
     "nn.LayerNorm",
@@ -119,6 +121,24 @@ def test_layer_norm(route, call, rest):
         assert_close(call(msf.ops.layer_norm, (X, *rest), ms.ops.layer_norm), want)
 
 
+@each_way
+@pytest.mark.parametrize(
+    "args",
+    [
+        (X, X[0]),
+        (X, X[0], BIAS[:2]),
+        (X, X[0], BIAS[0]),
+        (X, WEIGHT, BIAS[0]),
+        (BIAS, X[0]),
+        (BIAS, WEIGHT),
+    ],
+)
+def test_dense(route, call, args):
+    want = exact(args[0]) @ exact(args[1]).T + sum(exact(args[2:]))
+    with route.running("Dense"):
+        assert_close(call(msf.ops.dense, args, ms.ops.dense), want)
+
+
 def test_eps_in_a_tensor_has_the_range_of_a_number():
     with pytest.raises(ValueError, match="eps must be finite"):
         msf.ops.layer_norm(X, 8, eps=ms.Tensor(-1.0))
@@ -139,6 +159,14 @@ def test_compiled_code_takes_the_same_forms(route, compiled):
 ATTENTION, LAYER = "MultiheadAttention", "TransformerEncoderLayer"
 # A Cell, a kernel that it runs, its arguments, and those of a call.
 CELLS = [
+    ("Dense", "Dense", (8, 3), (X,)),
+    ("Dense", "Dense", (8, 3, "normal", "zeros", False, None, ms.float32), (BIAS,)),
+    ("Dense", "Dense", (8, 3, None, None, True, "softmax"), (X,)),
+    ("Dense", "Dense", (8, 3, None, None, True, ms.nn.Softmax(0)), (X,)),
+    *[
+        ("Dense", "ActivatedDense", (8, 3, None, None, True, activation), (X,))
+        for activation in ("relu", "gelu", "silu", ms.nn.GELU(False), ms.ops.ReLU())
+    ],
     ("GELU", "Gelu", (), (X,)),
     ("GELU", "Gelu", (False,), (X,)),
     ("LayerNorm", "LayerNorm", ([8],), (X,)),

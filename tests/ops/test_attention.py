@@ -1,5 +1,6 @@
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import mindspore as ms
 import numpy as np
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 
 import mindspore_fused as msf
 from mindspore_fused import ops
+from mindspore_fused._catalog._meaning import to_bfloat16
 from tests import reference
-from tests.backends import CPUS, CUDA, FALLBACK, OLD_CUDA
+from tests.backends import ASCEND, CPUS, CUDA, FALLBACK, OLD_CUDA
 from tests.numeric import (
     ARITHMETIC,
     FLOATS,
@@ -310,3 +312,32 @@ def test_no_queries(backend, head):
 @pytest.mark.parametrize("head_size", [32, 64, 128])
 def test_card_without_tensor_cores(head_size, dtype):
     check(OLD_CUDA, Case(head_size=head_size, dtype=dtype, mask=[True], bias=[True, True]))
+
+
+@pytest.mark.parametrize("layout", ["BHSD", "BSHD", "SBHD"])
+def test_bfloat16_rounds_the_factors(cpu_route, layout):
+    """With two equal keys the softmax is exact, which leaves only the rounding of the values."""
+    rng = np.random.default_rng(0)
+    narrow = partial(ops.attention, layout=layout, compute_dtype=ms.bfloat16)
+    q, v = normal(rng, (2, 2, 2, 24)), normal(rng, (2, 2, 2, 24))
+    k = tensor(np.broadcast_to(rng.normal(size=24), q.shape))
+    want, _ = reference.attention(*map(to_bfloat16, exact([q, k, v])), layout=layout)
+    with cpu_route.running(f"NarrowAttention{layout}"):
+        out = narrow(q, k, v)
+        assert out.dtype == ms.float32
+        assert_close(out, want)
+
+
+def test_bfloat16_rounds_the_query(cpu_route):
+    """The scores are equal only if both elements of the query round to 1."""
+    q = tensor([[[[1 + 2**-9, 1, 1]]]])
+    k, v = tensor([[[[1000, 0, 0], [0, 1000, 0]]]]), tensor([[[[1, 0, 0], [0, 1, 0]]]])
+    with cpu_route.running("NarrowAttentionBHSD"):
+        assert_close(ops.attention(q, k, v, compute_dtype=ms.bfloat16), [[[[0.5, 0.5, 0]]]])
+
+
+@pytest.mark.parametrize("target", [CUDA, ASCEND], ids=lambda target: target.name)
+def test_bfloat16_on_an_accelerator_rounds_first(target):
+    x = tensor(np.full((1, 1, 2, 64), 1 + 2**-9), ms.float16)
+    with target.running("AttentionBHSD"):
+        assert (exact(ops.attention(x, x, x, compute_dtype=ms.bfloat16)) == 1).all()

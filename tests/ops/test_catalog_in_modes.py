@@ -15,9 +15,11 @@ from mindspore_fused import ops
 from mindspore_fused._catalog import OPS
 from mindspore_fused.benchmark import workloads
 from mindspore_fused.benchmark.mindspore_sides import _arranged
-from tests.numeric import assert_all_close, exact, parameter, tensor
+from tests.numeric import ARITHMETIC, ROUNDING, assert_all_close, exact, parameter, tensor
 
 STEP = 1e-6
+# The meaning does not round as `compute_dtype` does. The ops' own tests hold them to that rounding.
+ARITHMETIC_IN = {"float32": ARITHMETIC, "bfloat16": 4 * ROUNDING[ms.bfloat16]}
 
 _small = [
     replace(w, shape=tuple(min(size, 5) for size in w.shape)) for w in workloads.declared("checks")
@@ -84,7 +86,8 @@ def test_values_and_gradients(route, compiled, name):
         return function(*tensors) + grad(function)(*tensors, sens)
 
     with route.running(*[kernel.name for kernel in workloads.in_full(workload).kernels]):
-        assert_all_close(compiled(both)(*map(tensor, inputs)), [*results, *want])
+        got = compiled(both)(*map(tensor, inputs))
+        assert_all_close(got, [*results, *want], arithmetic=ARITHMETIC_IN[workload.precision])
 
 
 @each(PLAIN)

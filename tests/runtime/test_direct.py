@@ -1,0 +1,122 @@
+"""Eager calls of the CPU kernels, which stay on the caller's thread."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+
+from mindspore_fused import ops
+from mindspore_fused._runtime import between_kernels
+from mindspore_fused._runtime.direct import empty_array
+from tests import reference
+from tests.backends import BEST_CPU
+from tests.numeric import assert_all_close, assert_close, exact, gradients, normal, tensor
+from tests.processes import python
+
+
+def test_a_fused_block_leaves_the_queue_asleep():
+    python(
+        """
+        import time
+        from pathlib import Path
+        from mindspore_fused._runtime.autograd import record
+
+        def wake_ups():
+            time.sleep(0.2)  # The queue spins before it sleeps.
+            tasks = [t for t in Path("/proc/self/task").iterdir() if "backend_queue" in (t / "comm").read_text()]
+            return sum(int((t / "schedstat").read_text().split()[2]) for t in tasks)
+
+        def noting(x):
+            def bprop(x, out, dout):
+                counts.append(wake_ups())
+                return (dout,)
+            counts.append(wake_ups())
+            return record(lambda x: ms.Tensor.from_numpy(x.asnumpy()), bprop, (False, False), [x])
+
+        x, padding = ms.ops.randn(2, 5, 16), ms.ops.zeros((2, 5), ms.bool_)
+        def is_quiet(block):
+            for _ in range(2):
+                counts.clear()
+                ms.grad(lambda x: noting(block(noting(x))), 0)(x)
+            return counts[0] == counts[1] and counts[2] == counts[3]
+
+        counts = []
+        for norm_first in (False, True):
+            layer = ms.nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu", 1e-5, True, norm_first)
+            assert not is_quiet(layer)
+            msf.fuse(layer)
+            assert is_quiet(lambda x: layer(layer(x, None, padding))), counts
+        """
+    )
+
+
+def test_results_keep_their_memory_while_anything_holds_it():
+    x = normal(np.random.default_rng(0), (300, 200))
+    want = reference.gelu(exact(x))[0]
+    with BEST_CPU.running("Gelu"):
+        array, view, queued = ops.gelu(x).asnumpy(), ops.gelu(x).T, ops.gelu(x) * 1
+        weight = ms.Parameter(ms.ops.zeros_like(x), "weight").set_data(ops.gelu(x))
+        for _ in range(8):
+            ops.gelu(-x)
+        assert_all_close([tensor(array), view.T, queued, weight], [want] * 4)
+
+
+def test_memory_is_reused_and_not_hoarded():
+    address = empty_array((2**20,), np.dtype("f")).ctypes.data
+    assert empty_array((2**20 - 5,), np.dtype("f")).ctypes.data == address
+    done = python("""
+        from mindspore_fused._runtime.direct import empty_array
+        before = peak_kb()
+        for megabytes in range(4, 64):
+            empty_array((megabytes << 20,), np.dtype("B")).fill(1)
+        print(peak_kb() - before)
+    """)
+    assert int(done.stdout.split()[-1]) < 3 * 64 * 1024
+
+
+def test_no_growth_under_autograd():
+    done = python("""
+        layer = msf.nn.TransformerEncoderLayer(8, 2, 8, 0.0)
+        step, x = ms.grad(layer, 0, layer.trainable_params()), ms.ops.ones((2, 1, 8))
+        def peak_after(steps):
+            for _ in range(steps):
+                step(x)[0].asnumpy()
+            return peak_kb()
+        warm = peak_after(500)
+        print(peak_after(2000) - warm)
+    """)
+    assert int(done.stdout.split()[-1]) < 1000  # In kB. A step records fourteen calls.
+
+
+def test_inputs_that_are_queued_strided_or_not_yet_initialised():
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, (400, 300)), normal(rng, (300, 300))
+    bias = ms.Parameter(ms.common.initializer.initializer("ones", 300), "bias")
+    with BEST_CPU.running("Dense"):
+        got = ops.dense((x @ weight)[1::2], weight.T, bias)
+        assert_close(got, (exact(x) @ exact(weight))[1::2] @ exact(weight) + 1)
+
+
+def test_a_result_may_be_changed_in_place_under_autograd():
+    def function(x):
+        y = ops.dense(x, x)
+        y += 1
+        return y
+
+    with BEST_CPU.running("DenseInputGrad"):
+        assert_close(ms.grad(function)(tensor([[1, 2]])), [[2, 4]])
+
+
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]])
+def test_gradients_between_kernels(route, used):
+    def function(x):
+        parts = between_kernels.split(between_kernels.reshape(x, (3, 4)), 2, -1)
+        pairs = [between_kernels.fork(part) for part in parts]
+        return between_kernels.add(pairs[used[0]][0], pairs[used[-1]][1])
+
+    x, dy = tensor(np.arange(12)), tensor(np.arange(6).reshape(3, 2))
+    want = np.zeros((3, 2, 2))
+    for part in used[0], used[-1]:
+        want[:, part] += exact(dy)
+    with route.selected():
+        assert_close(function(x), exact(x).reshape(3, 2, 2)[:, [used[0], used[-1]]].sum(1))
+        assert_close(gradients(function, [x], dy)[0], want.ravel())
