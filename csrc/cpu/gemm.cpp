@@ -36,7 +36,7 @@ struct Blocking {
   int64_t longest_stretch;
 
   Blocking(Factors factors, const Operand& a, const Operand& b) {
-    streams_a = a.has_dense_lines() && b.count <= 8 * kUnit;
+    streams_a = b.count <= 8 * kUnit;
     const bool collides = lines_collide(a.line) && !streams_a;
     reads_a_in_place = a.has_dense_lines() && a.is_in_words(factors) && !collides;
     widest_tile = (reads_a_in_place ? 16 : 32) * kUnit;
@@ -71,11 +71,6 @@ Tile best_tile(int64_t rows, int64_t cols, int64_t widest, int64_t threads, int6
   return best;
 }
 
-Upcoming next_sliver(const Operand& sliver) {
-  const int64_t size = size_of(sliver.span.dtype);
-  return {(sliver.span + kHeight * sliver.line).as<char>(), sliver.line * size, size};
-}
-
 void multiply_tile(Factors factors, const Operand& a, const Operand& b, Range rows, Range cols,
                    Range depth, const Epilogue& finish) {
   static thread_local Buffer a_buffer, b_buffer, sums_buffer;
@@ -90,16 +85,12 @@ void multiply_tile(Factors factors, const Operand& a, const Operand& b, Range ro
     const Into into = values.first == depth.first ? Into::kOverwrite : Into::kAdd;
     for_each_piece(rows, blocking.block_rows, [&](Range block) {
       float* sums = all_sums + (is_one_pass ? 0 : block.first - rows.first) * pitch;
-      for_each_piece(block, blocking.streams_a ? kHeight : block.count, [&](Range lines) {
-        const Operand part = a.part(lines, values);
-        const Scalars slivers = blocking.reads_a_in_place
-                                    ? Scalars{part.span.as<float>(), part.line, 1}
-                                    : pack_slivers(factors, part, a_buffer);
-        const bool prefetches = blocking.streams_a && lines.end() < rows.end();
-        matmul(factors, {into, sums + (lines.first - block.first) * pitch, pitch}, slivers, panels,
-               lines.count, pitch / kLanes, words_for(factors, values.count),
-               prefetches ? next_sliver(part) : Upcoming{});
-      });
+      const Operand part = a.part(block, values);
+      const Scalars in_place{part.span.as<float>(), part.line, 1, kHeight * part.line,
+                             blocking.streams_a};
+      matmul(factors, {into, sums, pitch},
+             blocking.reads_a_in_place ? in_place : pack_slivers(factors, part, a_buffer), panels,
+             block.count, pitch / kLanes, words_for(factors, values.count));
       if (values.end() == depth.end()) finish(block, cols, {sums, pitch});
     });
   });

@@ -4,7 +4,7 @@ namespace msf::cpu {
 namespace {
 
 template <bool InPairs, bool Prefetches, int Height, int Width>
-MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words, Upcoming next) {
+MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words) {
   Vec sum[Height][Width] = {};
   const auto step = [&]() __attribute__((always_inline)) {
     Vec row[Width];
@@ -21,10 +21,11 @@ MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words, Upcoming next)
   };
   for (; words >= kCacheLine; words -= kCacheLine) {
     if constexpr (Prefetches) {
-      for (int n = 0; n < (InPairs ? 2 : 1); ++n, next.data += kCacheLine * next.value) {
-        // Each line a little further on, or lines that are pages apart would fill one cache set.
+      // The next sliver. Each row a little further on, or rows that are pages apart would fill one
+      // set of the cache.
 #pragma GCC unroll 6
-        for (int i = 0; i < Height; ++i) prefetch(next.data, i * next.line + (i + 1) * 64);
+      for (int i = 0; i < Height; ++i) {
+        prefetch(a.data, (a.step + i * a.row + (i + 1) * kCacheLine) * sizeof(float));
       }
     }
 #pragma GCC unroll 4
@@ -43,28 +44,27 @@ MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words, Upcoming next)
 
 // One sliver past all the panels, so that the sliver stays in the first cache.
 template <bool InPairs, bool Prefetches, int Height, int Width = kWidth>
-void sweep(Sums c, Scalars a, Panels b, int64_t vectors, int64_t words, Upcoming next) {
+void sweep(Sums c, Scalars a, Panels b, int64_t vectors, int64_t words) {
   for (; vectors >= Width; vectors -= Width, c.data += kPanelWidth, b.data += b.step) {
-    block<InPairs, Prefetches, Height, Width>(c, a, b, words, next);
+    block<InPairs, Prefetches, Height, Width>(c, a, b, words);
   }
   if constexpr (Width > 1) {
-    if (vectors > 0) sweep<InPairs, Prefetches, Height, Width - 1>(c, a, b, vectors, words, next);
+    if (vectors > 0) sweep<InPairs, Prefetches, Height, Width - 1>(c, a, b, vectors, words);
   }
 }
 
 // Covers m rows with the tallest blocks that fit.
 template <bool InPairs, int Height = kHeight>
-void slivers(Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words,
-             Upcoming next) {
+void slivers(Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words) {
   for (; m >= Height; m -= Height, c.data += Height * c.pitch, a.data += a.step) {
-    if (Height == kHeight && next.data) {
-      sweep<InPairs, true, kHeight>(c, a, b, vectors, words, next);
+    if (Height == kHeight && a.is_streamed) {
+      sweep<false, true, kHeight>(c, a, b, vectors, words);
     } else {
-      sweep<InPairs, false, Height>(c, a, b, vectors, words, next);
+      sweep<InPairs, false, Height>(c, a, b, vectors, words);
     }
   }
   if constexpr (Height > 1) {
-    if (m > 0) slivers<InPairs, Height - 1>(c, a, b, m, vectors, words, next);
+    if (m > 0) slivers<InPairs, Height - 1>(c, a, b, m, vectors, words);
   }
 }
 
@@ -115,10 +115,10 @@ void dot_columns(Rows<float> c, Rows<const float> few, Rows<const float> many, i
 
 }  // namespace
 
-void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words,
-            Upcoming next) {
+void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors,
+            int64_t words) {
   with_format(factors, [&](auto format) {
-    slivers<format() == Factors::kPairs>(c, a, b, m, vectors, words, next);
+    slivers<format() == Factors::kPairs>(c, a, b, m, vectors, words);
   });
 }
 

@@ -14,6 +14,7 @@ constexpr int kPanelWidth = kWidth * kLanes;
 struct Scalars {
   const float* data;
   int64_t row, col, step = kHeight * row;
+  bool is_streamed = false;  // Whether the product is so short that it would wait for memory.
 
   Scalars transposed() const { return {data, col, row}; }
 };
@@ -41,15 +42,9 @@ struct Sums {
   float scale = 1;  // Of what this product contributes.
 };
 
-// Where the next sliver's lines lie in memory, for a product so short that it would wait for them.
-struct Upcoming {
-  const char* data;
-  int64_t line, value;  // In bytes.
-};
-
 // c[m][vectors] = or += a[m][words] * b[words][vectors]
-void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors, int64_t words,
-            Upcoming next = {});
+void matmul(Factors factors, Sums c, Scalars a, Panels b, int64_t m, int64_t vectors,
+            int64_t words);
 
 // c[i][j] += few[i] . many[j], over `vectors` vectors of float32. With `rounds`, `many` is rounded
 // to bfloat16 as it is read.

@@ -55,6 +55,7 @@ class _Recorded(AutogradFunction):
         ctx.settings = [None if isinstance(value, Tensor) else value for value in kept]
         ctx.bprop, ctx.first_result = bprop, (results[0].shape, results[0].dtype)
         ctx.set_materialize_grads(False)
+        ctx.needs_input_grad = ()  # MindSpore 2.10 would never free its own tuple.
         return out
 
     @staticmethod

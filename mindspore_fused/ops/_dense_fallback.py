@@ -13,6 +13,7 @@ from mindspore_fused.ops._gelu import bias_gelu, gelu
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, rounded, scalar_as
 
 GELU, GELU_TANH, RELU, SILU = range(len(ACTIVATIONS))
+SATURATION = 1000.0  # Beyond it every activation is ReLU, in float64 too.
 
 _times_transposed, _bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
 
@@ -66,12 +67,10 @@ def activated_fallback(
         y = ops.select(z <= 0, scalar_as(0.0, z.dtype), z)  # Stock's turns a NaN into 0.
     elif activation == SILU:
         z = _with_bias(rows, bias)
-        z = ops.select(z < -SATURATION, scalar_as(0.0, z.dtype), z)
-        y = z * ops.sigmoid(z)
+        zero = scalar_as(0.0, z.dtype)
+        near = ops.select(ops.abs(z) > SATURATION, zero, z)
+        y = ops.select(z > SATURATION, z, near * ops.sigmoid(near))
     else:
         form = "tanh" if activation == GELU_TANH else "none"
         y = gelu(rows, form) if bias is None else bias_gelu(rows, bias, approximate=form)
     return (_result(y, input, weight),)
-
-
-SATURATION = 1000.0  # Beyond it every activation is ReLU, in float64 too.

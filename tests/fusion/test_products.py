@@ -124,7 +124,7 @@ def test_integers_stay_with_stock():
 
 def test_a_fused_network_keeps_its_forward_derivative():
     model = nn.SequentialCell(nn.Dense(12, 7, activation="relu"), nn.Tanh(), nn.Dense(7, 3))
-    want = exact(ms.jvp(model, X, X)[1])
+    want = exact(ms.jvp(copy.deepcopy(model), X, X)[1])
     msf.fuse(model)
     with BEST_CPU.running("Dense"):
         assert_close(ms.jvp(model, X, X)[1], want, arithmetic=1e-5)

@@ -153,8 +153,11 @@ def test_only_wanted_gradients_are_computed(mode):
             self.layer = msf.nn.Dense(3, 2)
             self.layer.weight.requires_grad = False
 
+        def forward(self, x):
+            return self.layer(ms.ops.stop_gradient(x))
+
         def construct(self, x):
-            return ms.grad(self.layer, None, self.layer.bias)(x)
+            return ms.grad(self.forward, None, self.layer.bias)(x)
 
     before = list(map(BEST_CPU.backend.launches, GRADS))
     with BEST_CPU.running("DenseBiasGrad"):

@@ -1,11 +1,14 @@
 """Eager calls of the CPU kernels, which stay on the caller's thread."""
 
+from unittest import mock
+
 import mindspore as ms
 import numpy as np
 import pytest
 
+import mindspore_fused as msf
 from mindspore_fused import ops
-from mindspore_fused._runtime import between_kernels
+from mindspore_fused._runtime import autograd, between_kernels
 from mindspore_fused._runtime.direct import empty_array
 from tests import reference
 from tests.backends import BEST_CPU
@@ -18,35 +21,54 @@ def test_a_fused_block_leaves_the_queue_asleep():
         """
         import time
         from pathlib import Path
-        from mindspore_fused._runtime.autograd import record
 
         def wake_ups():
             time.sleep(0.2)  # The queue spins before it sleeps.
-            tasks = [t for t in Path("/proc/self/task").iterdir() if "backend_queue" in (t / "comm").read_text()]
-            return sum(int((t / "schedstat").read_text().split()[2]) for t in tasks)
-
-        def noting(x):
-            def bprop(x, out, dout):
-                counts.append(wake_ups())
-                return (dout,)
-            counts.append(wake_ups())
-            return record(lambda x: ms.Tensor.from_numpy(x.asnumpy()), bprop, (False, False), [x])
+            tasks = Path("/proc/self/task").iterdir()
+            queues = [task for task in tasks if "backend_queue" in (task / "comm").read_text()]
+            lines = [line for task in queues for line in (task / "status").read_text().splitlines()]
+            return [line for line in lines if line.startswith("voluntary")]
 
         x, padding = ms.ops.randn(2, 5, 16), ms.ops.zeros((2, 5), ms.bool_)
-        def is_quiet(block):
-            for _ in range(2):
-                counts.clear()
-                ms.grad(lambda x: noting(block(noting(x))), 0)(x)
-            return counts[0] == counts[1] and counts[2] == counts[3]
+        def is_quiet(layer):
+            layer(x).asnumpy()
+            before = wake_ups()
+            layer(layer(x, None, padding)).asnumpy()
+            return wake_ups() == before
 
-        counts = []
         for norm_first in (False, True):
             layer = ms.nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu", 1e-5, True, norm_first)
             assert not is_quiet(layer)
             msf.fuse(layer)
-            assert is_quiet(lambda x: layer(layer(x, None, padding))), counts
+            assert is_quiet(layer)
         """
     )
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_no_gradient_of_a_fused_block_comes_from_the_queue(norm_first):
+    """The queue is no witness here: MindSpore's autograd wakes it after each node, for any op."""
+    layer = msf.nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu", norm_first=norm_first)
+    x, dy = (normal(np.random.default_rng(seed), (5, 2, 16)) for seed in (0, 1))
+    made, received = [], []
+    from_numpy, backward = ms.Tensor.from_numpy, autograd._Recorded.backward
+
+    def making(array):
+        made.append(array)
+        return from_numpy(array)
+
+    def receiving(ctx, *douts):
+        received.extend(dout.data_ptr() for dout in douts if dout is not None)
+        return backward(ctx, *douts)
+
+    with (
+        BEST_CPU.running("DenseInputGrad", "AttentionGradSBHD"),
+        mock.patch.object(ms.Tensor, "from_numpy", making),
+        mock.patch.object(autograd._Recorded, "backward", staticmethod(receiving)),
+    ):
+        received.append(gradients(layer, [x], dy)[0].data_ptr())
+    assert len(received) > 12
+    assert set(received) <= {received[0], *(array.ctypes.data for array in made)}
 
 
 def test_results_keep_their_memory_while_anything_holds_it():
