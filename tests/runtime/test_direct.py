@@ -95,18 +95,22 @@ def test_memory_is_reused_and_not_hoarded():
     assert int(done.stdout.split()[-1]) < 3 * 64 * 1024
 
 
-def test_no_growth_under_autograd():
+def test_recorded_calls_leak_nothing():
+    """MindSpore keeps a kilobyte for each `grad`, so one call is the measure for fifty."""
     done = python("""
-        layer = msf.nn.TransformerEncoderLayer(8, 2, 8, 0.0)
-        step, x = ms.grad(layer, 0, layer.trainable_params()), ms.ops.ones((2, 1, 8))
-        def peak_after(steps):
-            for _ in range(steps):
-                step(x)[0].asnumpy()
-            return peak_kb()
-        warm = peak_after(500)
-        print(peak_after(2000) - warm)
+        def growth(calls):
+            def chain(x):
+                for _ in range(calls):
+                    x = msf.ops.gelu(x)
+                return x
+            step, before = ms.grad(chain), peak_kb()
+            for _ in range(400):
+                step(x).asnumpy()
+            return peak_kb() - before
+        growth(50)
+        print(growth(50) - growth(1))
     """)
-    assert int(done.stdout.split()[-1]) < 1000  # In kB. A step records fourteen calls.
+    assert int(done.stdout.split()[-1]) < 800  # In kB, so 40 bytes a call would fail.
 
 
 def test_inputs_that_are_queued_strided_or_not_yet_initialised():
