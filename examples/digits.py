@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import time
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -19,30 +21,31 @@ BATCH, EPOCHS = 64, 40
 
 
 class Block(nn.Cell):
-    def __init__(self) -> None:
+    def __init__(self, compute_dtype: Any) -> None:
         super().__init__()
+        self.compute_dtype = compute_dtype
         self.attention_norm = msf.nn.LayerNorm((WIDTH,), epsilon=1e-5)
         self.qkv, self.project = nn.Dense(WIDTH, 3 * WIDTH), nn.Dense(WIDTH, WIDTH)
         self.mlp = nn.SequentialCell(
             msf.nn.LayerNorm((WIDTH,), epsilon=1e-5),
-            nn.Dense(WIDTH, 2 * WIDTH),
-            msf.nn.GELU(),
+            nn.Dense(WIDTH, 2 * WIDTH, activation="gelu"),
             nn.Dense(2 * WIDTH, WIDTH),
         )
 
     def construct(self, x: Tensor) -> Tensor:
         packed = self.qkv(self.attention_norm(x)).reshape(-1, PATCHES, 3 * HEADS, WIDTH // HEADS)
         q, k, v = packed.split(HEADS, 2)
-        x = x + self.project(msf.ops.attention(q, k, v, layout="BSHD").reshape(x.shape))
+        mixed = msf.ops.attention(q, k, v, layout="BSHD", compute_dtype=self.compute_dtype)
+        x = x + self.project(mixed.reshape(x.shape))
         return x + self.mlp(x)
 
 
 class Transformer(nn.Cell):
-    def __init__(self) -> None:
+    def __init__(self, compute_dtype: Any) -> None:
         super().__init__()
         self.embed = nn.Dense(16, WIDTH)
         self.position = Parameter(ms.ops.normal((PATCHES, WIDTH), 0.0, 0.5, seed=1))
-        self.blocks = nn.SequentialCell([Block() for _ in range(DEPTH)])
+        self.blocks = nn.SequentialCell([Block(compute_dtype) for _ in range(DEPTH)])
         self.norm, self.head = msf.nn.LayerNorm((WIDTH,)), nn.Dense(WIDTH, 10)
 
     def construct(self, patches: Tensor) -> Tensor:
@@ -51,9 +54,10 @@ class Transformer(nn.Cell):
 
 
 class TrainStep(nn.Cell):
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, compute_dtype: Any) -> None:
         super().__init__(auto_prefix=False)
-        self.model = Transformer()
+        self.model = Transformer(compute_dtype)
+        msf.fuse(self.model, compute_dtype=compute_dtype)  # Takes the stock Dense layers.
         self.loss = nn.WithLossCell(self.model, nn.SoftmaxCrossEntropyWithLogits(True, "mean"))
         weights = self.model.trainable_params()
         rates = nn.cosine_decay_lr(0.0, 0.2, steps, 1, steps)
@@ -75,12 +79,12 @@ def overlapping_patches(images: np.ndarray) -> np.ndarray:
     return windows.reshape(-1, PATCHES, 16).astype(np.float32)
 
 
-def step_times(batch: tuple[Tensor, Tensor], rounds: int = 30) -> list[float]:
+def step_times(batch: tuple[Tensor, Tensor], compute_dtype: Any, rounds: int = 30) -> list[float]:
     """Median milliseconds on the kernels and on the fallback, taking turns."""
     steps = []
     for backend in ("auto", "fallback"):
         with msf.use_backend(backend):  # Compiled code keeps this choice.
-            steps.append(TrainStep(rounds + 1))
+            steps.append(TrainStep(rounds + 1, compute_dtype))
             steps[-1](*batch)
     times: list[list[float]] = [[], []]
     for _ in range(rounds):
@@ -92,6 +96,9 @@ def step_times(batch: tuple[Tensor, Tensor], rounds: int = 30) -> list[float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bfloat16", action="store_true", help="round the products' factors")
+    compute_dtype = ms.bfloat16 if parser.parse_args().bfloat16 else None
     ms.set_context(mode=ms.GRAPH_MODE)
     ms.set_seed(0)
     digits = load_digits()
@@ -99,7 +106,7 @@ def main() -> None:
     x, x_held, y, y_held = train_test_split(*data, test_size=0.25, random_state=0)
 
     rng, per_epoch = np.random.default_rng(0), len(x) // BATCH
-    step = TrainStep(EPOCHS * per_epoch)
+    step = TrainStep(EPOCHS * per_epoch, compute_dtype)
     with Progress() as progress:
         bar = progress.add_task("training", total=EPOCHS * per_epoch)
         for epoch in range(1, EPOCHS + 1):
@@ -115,7 +122,7 @@ def main() -> None:
     print(f"Held-out accuracy of the averaged weights: {accuracy:.1%}")
 
     backend = msf.explain(msf.ops.gelu, Tensor(x[0])).backend
-    ours, fallback = step_times((Tensor(x[:BATCH]), Tensor(y[:BATCH])))
+    ours, fallback = step_times((Tensor(x[:BATCH]), Tensor(y[:BATCH])), compute_dtype)
     print(f"One step: {ours:.1f} ms on {backend}, {fallback:.1f} ms on the fallback")
 
 
