@@ -140,7 +140,7 @@ def test_the_report_says_what_was_left():
         report = msf.fuse(nn.Dense(2, 2), compute_dtype=ms.bfloat16)
     assert "no faster" in report.skipped[""]
     assert "compute_dtype was left out" in str(report)
-    with mock.patch.object(_products, "is_on_cpu", lambda: False):
+    with mock.patch.object(_products, "is_on_cpu", return_value=False):
         assert str(msf.fuse(nn.Dense(2, 2))) == "0 fused, 0 skipped"
 
 
