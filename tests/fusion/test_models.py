@@ -19,9 +19,8 @@ pytestmark = pytest.mark.slow
 
 def test_minilm_example():
     report = run(sys.executable, "examples/minilm.py", MINDSPORE_FUSED_BACKEND="native").stdout
-    assert (
-        "25 fused, 0 skipped" in report
-    )  # 13 LayerNorms, and a GELU and an attention in 6 layers.
+    # 13 LayerNorms and the pooler's Linear; in each of 6 layers a GELU, an attention and 6 Linears.
+    assert "62 fused, 0 skipped" in report
     differences = re.findall(r"Largest difference .*: (.*)", report)
     assert [float(difference) < 1e-4 for difference in differences] == [True, True]
 
@@ -36,8 +35,11 @@ def test_vit_logits_and_gradients(mode):
     weights = ms.ParameterTuple(model.trainable_params())
     logits, grads = exact(model(image)), exact(step(model, weights)(image, pull))
     report = msf.fuse(model)
-    assert (len(report.fused), report.skipped) == (25 + 12 + 12, {})
-    with BEST_CPU.running("LayerNorm", "GeluGrad", "AttentionBSHD", "AttentionGradBSHD"):
+    norms, gelus, attentions, layers = 25, 12, 12, 49
+    assert (len(report.fused), report.skipped) == (norms + gelus + attentions + layers, {})
+    with BEST_CPU.running(
+        "LayerNorm", "GeluGrad", "DenseWeightGrad", "AttentionBSHD", "AttentionGradBSHD"
+    ):
         assert_close(model(image), logits, arithmetic=2e-5)
         step = ms.ops.GradOperation(get_by_list=True, sens_param=True)
         assert_all_close(step(model, weights)(image, pull), grads, arithmetic=1e-4)
