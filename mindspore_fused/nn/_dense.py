@@ -18,6 +18,7 @@ from mindspore_fused._runtime import (
 )
 from mindspore_fused.nn._layers import GELU
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._dense_fallback import as_rows, from_rows
 from mindspore_fused.ops._precision import cast
 
 NARROW = "_fused_is_narrow"  # Whether a Cell's products round to bfloat16. `fuse` sets it too.
@@ -107,5 +108,8 @@ class Dense(nn.Dense):
         y = project(self, x, self.weight, self.bias if self.has_bias else None, name)
         if name is not None or not self.activation_flag:
             return y
-        rows = self.activation(y.reshape(-1, y.shape[-1]))  # Stock's sees a matrix.
-        return rows.reshape(y.shape[:-1] + rows.shape[-1:])
+        return from_rows(self.activation(as_rows(y)), y)  # Stock's sees a matrix.
+
+    def extend_repr(self) -> str:
+        precision = ", compute_dtype=bfloat16" if vars(self).get(NARROW) else ""
+        return f"{super().extend_repr()}{precision}"

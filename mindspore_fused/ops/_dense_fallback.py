@@ -8,9 +8,16 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from mindspore_fused._catalog.dense import ACTIVATIONS
-from mindspore_fused._runtime import is_on_cpu, staged
+from mindspore_fused._runtime import has_bfloat16, is_on_cpu, staged
 from mindspore_fused.ops._gelu import bias_gelu, gelu
-from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, rounded, scalar_as
+from mindspore_fused.ops._precision import (
+    cast,
+    compute_dtype,
+    has_rank,
+    is_empty,
+    rounded,
+    scalar_as,
+)
 
 GELU, GELU_TANH, RELU, SILU = range(len(ACTIVATIONS))
 SATURATION = 1000.0  # Beyond it every activation is ReLU, in float64 too.
@@ -22,14 +29,25 @@ _times_transposed, _bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
 def _product_dtype(input: Any, weight: Any, bias: Any, narrow: int) -> Any:
     """An accelerator's 16-bit product is faster, and adds up in float32 by itself."""
     wide = compute_dtype(input, weight, bias)
-    return wide if is_on_cpu() or narrow or wide == ms.float64 else input.dtype
+    has_product = not is_on_cpu() and (input.dtype != ms.bfloat16 or has_bfloat16())
+    return input.dtype if has_product and not narrow and wide != ms.float64 else wide
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A matrix is left alone: past a reshape, MindSpore's eager second derivatives can be wrong."""
+    return x if has_rank(x, 2) else x.reshape(-1, x.shape[-1])
+
+
+def from_rows(rows: Tensor, model: Tensor) -> Tensor:
+    """With the leading axes of `model`."""
+    return rows if has_rank(model, 2) else rows.reshape(model.shape[:-1] + rows.shape[-1:])
 
 
 def _product(input: Tensor, weight: Tensor, dtype: Any, narrow: int) -> Tensor:
     """With one row for each of the input's."""
     if is_empty(input) or is_empty(weight):
         return ops.zeros((_row_count(input), weight.shape[0]), dtype)
-    x, w = cast(input, dtype).reshape(-1, weight.shape[1]), cast(weight, dtype)
+    x, w = as_rows(cast(input, dtype)), cast(weight, dtype)
     return _times_transposed(rounded(x), rounded(w)) if narrow else _times_transposed(x, w)
 
 
@@ -45,10 +63,9 @@ def _with_bias(rows: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _result(rows: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-    shape = input.shape[:-1] + weight.shape[:1]
-    return (
-        ops.zeros(shape, input.dtype) if is_empty(rows) else cast(rows.reshape(shape), input.dtype)
-    )
+    if is_empty(rows):
+        return ops.zeros(input.shape[:-1] + weight.shape[:1], input.dtype)
+    return cast(from_rows(rows, input), input.dtype)
 
 
 def dense_fallback(input: Tensor, weight: Tensor, bias: Tensor | None, narrow: int) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused.ops._dense_fallback import GELU, RELU, SATURATION, SILU
+from mindspore_fused.ops._dense_fallback import GELU, RELU, SATURATION, SILU, as_rows, from_rows
 from mindspore_fused.ops._precision import cast
 
 _times, _times_transposed = ops.MatMul(), ops.MatMul(transpose_b=True)
@@ -18,11 +18,11 @@ _transposed_times = ops.MatMul(transpose_a=True)
 
 
 def _rows(x: Tensor) -> Tensor:
-    return cast(x, ms.float32).reshape(-1, x.shape[-1])
+    return as_rows(cast(x, ms.float32))
 
 
 def _like(values: Tensor, model: Tensor) -> Tensor:
-    return cast(values.reshape(model.shape), model.dtype)
+    return cast(from_rows(values, model), model.dtype)
 
 
 def of_input_grad(x: Tensor, weight: Tensor, dz: Tensor, narrow: int, _out: Any, g: Tensor) -> Any:

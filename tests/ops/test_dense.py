@@ -195,6 +195,14 @@ def test_second_derivatives(mode, activation):
         assert_all_close(Step()(*given), want, arithmetic=2e-5)  # Stock's exp is exact to 5e-6.
 
 
+def test_eager_second_derivative_of_a_matrix_past_a_stock_activation(route):
+    cell = msf.nn.Dense(1, 1, "ones", "zeros", activation="tanh")
+    t = np.tanh(0.5)
+    with route.running("Dense"):
+        got = ms.grad(ms.grad(lambda x: cell(x) ** 2))(tensor([[0.5]]))
+        assert_close(got, np.array([[2 * (1 - t * t) * (1 - 3 * t * t)]]), arithmetic=1e-5)
+
+
 @pytest.mark.parametrize("shape", [(None, None, 6), None], ids=["sizes", "rank"])
 def test_dynamic_shapes(route, shape):
     rng = np.random.default_rng(0)

@@ -135,3 +135,12 @@ def test_fused_encoder_layer(mode):
     msf.fuse(model)
     with gpu.running("AttentionBSHD", "ResidualLayerNorm", "Gelu"):
         assert model(normal(RNG, (2, 5, 16))).shape == (2, 5, 16)
+
+
+@pytest.mark.parametrize("dtype", [ms.float32, ms.float16, ms.bfloat16], ids=str)
+def test_dense_finds_a_product_and_takes_our_activation(dtype):
+    x, weight, bias = (normal(RNG, shape, dtype) for shape in ((2, 5, 16), (8, 16), (8,)))
+    dense = ms.jit(lambda *given: msf.ops.dense(*given, activation="gelu"))
+    with gpu.running("BiasGelu"):
+        y = dense(x, weight, bias)
+        assert (y.asnumpy().shape, y.dtype) == ((2, 5, 8), dtype)
