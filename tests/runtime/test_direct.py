@@ -16,6 +16,19 @@ from tests.numeric import assert_all_close, assert_close, exact, gradients, norm
 from tests.processes import python
 
 
+def test_a_tensor_that_awaits_its_values_is_not_read_as_zeros():
+    python(
+        """
+        import pytest
+        from mindspore.common.initializer import initializer
+
+        for op in (msf.ops.gelu, lambda x: msf.ops.global_norm([x])):
+            with pytest.raises(RuntimeError, match="uninitialized"):
+                op(initializer("ones", (2, 3))).asnumpy()
+    """
+    )
+
+
 def test_a_fused_block_leaves_the_queue_asleep():
     python(
         """
