@@ -120,6 +120,8 @@ class Workload:
 def _described(option: str, value: Any) -> str:
     if value is True:
         return option
+    if option == "compute_dtype":
+        return f"{value}-products"
     return value if isinstance(value, str) else f"{option}={value}"
 
 

@@ -131,6 +131,5 @@ def _settle_precision(report: Report, cells: list[nn.Cell], narrows: bool) -> No
             report._change(cell, change)
     if narrows:
         count = sum(map(_products.has_products, cells))
-        report._precision = (
-            f"bfloat16 factors in {count} cell{'s' * (count != 1)}: {narrow_products()}"
-        )
+        how = narrow_products() if count else "no fused cell has a product"
+        report._precision = f"bfloat16 factors in {count} cell{'s' * (count != 1)}: {how}"

@@ -9,7 +9,9 @@ from typing import Any
 from mindspore import nn
 
 from mindspore_fused._runtime import forget_graphs, set_class
-from mindspore_fused.fusion._change import Change
+from mindspore_fused.fusion._change import SKIPS_DROPOUT, Change, Fused
+from mindspore_fused.fusion._products import has_products
+from mindspore_fused.nn._dense import NARROW
 
 _ABSENT = object()
 _NAMES_OF_FUSED = 3
@@ -32,6 +34,11 @@ class Report:
         originals, self._originals = self._originals, []
         for cell, original in reversed(originals):
             _apply(cell, original)
+            # A later `fuse` may have set these, and the next one must not find them.
+            if not has_products(cell):
+                vars(cell).pop(NARROW, None)
+            if not isinstance(cell, Fused):
+                vars(cell).pop(SKIPS_DROPOUT, None)
         if originals:
             forget_graphs([cell for cell, _ in originals])
 

@@ -31,7 +31,7 @@ Shape = tuple[int, ...]
 
 
 def _kind(value: Any) -> str:
-    return f"a {value.dtype} Tensor" if isinstance(value, TENSORS) else type(value).__name__
+    return f"a Tensor of {value.dtype}" if isinstance(value, TENSORS) else type(value).__name__
 
 
 def require_float(name: str, tensor: Any) -> None:

@@ -37,7 +37,8 @@ def rounded(x: Tensor) -> Tensor:
     small = wide * scale
     split = small * scalar_as(shift + 1, dtype)
     change = ((split - (split - small)) - small) / scale
-    change = ops.select(ops.isfinite(wide), change, scalar_as(0.0, dtype))
+    is_finite = ops.abs(wide) < scalar_as(math.inf, dtype)  # `ops.isfinite` does not export.
+    change = ops.select(is_finite, change, scalar_as(0.0, dtype))
     return cast(wide + ops.stop_gradient(change), x.dtype)
 
 

@@ -38,6 +38,17 @@ def test_precision_is_set_kept_ended_and_undone(mode, kind):
         assert_close(cell(X), product(cell, to_bfloat16))
 
 
+def test_undoing_an_earlier_fuse_takes_the_precision_along():
+    cell = nn.Dense(12, 7)
+    first = msf.fuse(cell)
+    msf.fuse(cell, compute_dtype=ms.bfloat16)
+    assert "compute_dtype=bfloat16" in repr(cell)
+    first.undo()
+    msf.fuse(cell)
+    assert "compute_dtype" not in repr(cell)
+    assert_close(cell(X), product(cell))
+
+
 def test_equal_layers_keep_their_own_precision_in_one_model(mode):
     class Three(nn.Cell):
         def __init__(self):

@@ -8,6 +8,7 @@ import pytest
 from mindspore import nn
 
 import mindspore_fused as msf
+from mindspore_fused._catalog._meaning import to_bfloat16
 from tests import reference
 from tests.backends import BEST_CPU
 from tests.numeric import assert_all_close, assert_close, exact, normal, randomized, tensor
@@ -68,6 +69,13 @@ def test_gelu(through_onnx, form):
 def test_erf_form_at_the_extremes(through_onnx):
     (y,) = through_onnx(msf.nn.GELU(False), tensor([-np.inf, -1e30, 0, 2.0**100, np.inf, np.nan]))
     np.testing.assert_array_equal(exact(y), [0, 0, 0, 2.0**100, np.inf, np.nan])
+
+
+@pytest.mark.parametrize("dtype", [None, ms.bfloat16], ids=str)
+def test_dense(through_onnx, dtype):
+    cell = msf.nn.Dense(8, 3, activation="relu", compute_dtype=dtype)
+    x, weight = (to_bfloat16(exact(t)) if dtype else exact(t) for t in (X, cell.weight))
+    assert_all_close(through_onnx(cell, X), [np.maximum(x @ weight.T + exact(cell.bias), 0)])
 
 
 def test_residual_layer_norm(through_onnx):
