@@ -121,6 +121,11 @@ def _results(cell, call, by_keyword):
     return [out, dx, *dweights]
 
 
+def beside_dense(report):
+    """The names of what was fused, except the dense layers, which need no recognising."""
+    return [name for name, kind in report.fused.items() if kind != "Dense"]
+
+
 def _copied(stock, fused):
     """MindSpore cannot pickle a Cell that holds a Primitive."""
     if any(cell._primitives for _, cell in stock.cells_and_names()):
@@ -138,7 +143,7 @@ def assert_twins_agree(make, tolerance=2e-4, rounds=8, **options):
         story = []
         for step in ["edit"] * (seed % 4 == 3) + ["fuse", "edit", "copy", "edit"]:
             if step == "fuse":
-                assert msf.fuse(fused, **options).fused or story
+                assert beside_dense(msf.fuse(fused, **options)) or story
             elif step == "copy":
                 stock, fused = _copied(stock, fused)
             else:

@@ -7,7 +7,7 @@ from tests.backends import BEST_CPU
 from tests.fusion import converted
 from tests.fusion import converted_attention as cells
 from tests.fusion.converted_attention import KEPT, MASK, X
-from tests.fusion.edits import assert_alike
+from tests.fusion.edits import assert_alike, beside_dense
 from tests.numeric import exact, normal
 
 
@@ -41,7 +41,7 @@ def test_results_and_gradients_stay(mode, make, args, needs_example, tolerance):
     ms.set_context(mode=mode)
     cell = make()
     report = msf.fuse(cell, example_inputs=args if needs_example else None)
-    assert (list(report.fused), report.skipped) == ([""], {})
+    assert (beside_dense(report), report.skipped) == ([""], {})
     layout = "SBHD" if make is cells.SequenceFirst else "BSHD"
     with BEST_CPU.running(f"Attention{layout}", f"AttentionGrad{layout}"):
         got = results(cell, args)
@@ -60,7 +60,7 @@ def test_results_and_gradients_stay(mode, make, args, needs_example, tolerance):
 )
 def test_left_alone(make, reason):
     report = msf.fuse(make())
-    assert not report.fused
+    assert not beside_dense(report)
     assert reason in report.skipped[""]
 
 
@@ -77,8 +77,10 @@ def test_left_alone(make, reason):
 )
 def test_call_that_was_not_confirmed_runs_the_original(make, example, other):
     cell = make()
+    for child in cell.cells():
+        msf.fuse(child)  # Our Dense adds up in another order than stock's.
     want = exact(cell(*other))
-    assert msf.fuse(cell, example_inputs=example).fused
+    assert list(msf.fuse(cell, example_inputs=example).fused) == [""]
     with BEST_CPU.running("AttentionBSHD"):
         cell(*example).asnumpy()
     assert (exact(cell(*other)) == want).all()

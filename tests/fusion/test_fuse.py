@@ -16,7 +16,7 @@ from tests.fusion import converted
 from tests.numeric import assert_all_close, assert_close, exact, normal, randomized
 
 X = normal(np.random.default_rng(0), (2, 5, 12))
-KERNELS = ("LayerNorm", "ResidualLayerNorm", "Gelu", "AttentionBSHD")
+KERNELS = ("LayerNorm", "ResidualLayerNorm", "Gelu", "Dense", "AttentionBSHD")
 
 
 class Model(nn.Cell):
@@ -56,6 +56,7 @@ def test_fuse_again_and_undo(mode):
     report = msf.fuse(model)
     layer = "encoder.layers.0"
     inside = [f"{layer}.{name}" for name in ("self_attn", "norm1", "norm2")]
+    inside += [f"{layer}.{name}" for name in ("self_attn.out_proj", "dense1", "dense2")]
     assert set(report.fused) == {"act", layer, *inside, "head.0", "head.1", "head.2"}
     assert "fused 3 LayerNorm: LayerNorm" in str(report)
     assert described(model)[1] == before[1]

@@ -13,6 +13,7 @@ from tests.backends import BEST_CPU
 from tests.fusion import converted
 from tests.fusion import converted_attention as attention
 from tests.fusion.converted_attention import MASK, X
+from tests.fusion.edits import beside_dense
 from tests.numeric import exact
 
 
@@ -93,15 +94,19 @@ def test_what_is_left_is_listed_once(make, said):
             return self.inner(x)
 
     report = msf.fuse(Outer())
-    assert (report.fused, list(report.skipped)) == ({}, ["inner"] if said else [])
+    assert (beside_dense(report), list(report.skipped)) == ([], ["inner"] if said else [])
     assert not said or said in report.skipped["inner"]
 
 
 def test_groups_by_class():
     cells = [nn.GELU() for _ in range(6)] + [Head(), Head(), nn.MultiheadAttention(12, 3, 0.1)]
     lines = str(msf.fuse(nn.CellList(cells))).splitlines()
-    assert lines[:3] == ["7 fused, 2 skipped", "  fused 6 GELU: GELU", "      0, 1, 2, and 3 more"]
-    assert [line.partition(":")[0].strip() for line in lines[5:]] == [
+    assert lines[:3] == ["12 fused, 2 skipped", "  fused 6 GELU: GELU", "      0, 1, 2, and 3 more"]
+    assert [line.partition(":")[0].strip() for line in lines[3:]] == [
+        "fused 5 Dense",
+        "6.first, 6.last, 7.first, and 2 more",
+        "fused 1 MultiheadAttention",
+        "8",
         "skipped 2 Head",
         "6, 7",
         "dropout in 1 MultiheadAttention",
@@ -135,7 +140,7 @@ def test_a_deep_model_compiles_no_more_than_one_layer(monkeypatch):
         monkeypatch.setattr(recognise, "_known", {})
         monkeypatch.setattr(graph, "mind_ir", lambda *a: compiled.append(a) or mind_ir(*a))
         model = nn.SequentialCell([Layer(index) for index in range(layers)])
-        assert len(msf.fuse(model).fused) == 2 * layers
+        assert len(beside_dense(msf.fuse(model))) == 2 * layers
         return len(compiled)
 
     mind_ir = graph.mind_ir

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 TORCH_NAMES = {"dense": "linear", "gamma": "weight", "beta": "bias"}
-LAYER_KERNELS = ("AttentionSBHD", "ResidualLayerNorm", "Gelu")
+LAYER_KERNELS = ("AttentionSBHD", "ResidualLayerNorm", "Dense", "ActivatedDense")
 
 
 def torch_name(name):
@@ -174,7 +174,7 @@ def test_layer_and_its_gradients_match_pytorch(route, mode, activation, norm_fir
     args = [normal(rng, (5, 2, 12)), mask(rng, "float", (5, 5)), mask(rng, "bool", (2, 5))]
     want = module(*map(to_torch, args))
     want.sum().backward()
-    with route.running(*LAYER_KERNELS[: 2 if activation == "relu" else 3]):
+    with route.running(*LAYER_KERNELS, "DenseWeightGrad"):
         out, grads = ms.value_and_grad(cell, None, cell.trainable_params())(*args)
         assert_close(out, want.detach().numpy(), arithmetic=1e-5)
         for p, grad in zip(cell.trainable_params(), grads):
@@ -208,7 +208,7 @@ def test_layer_calls_a_part_that_has_a_hook(mode, part):
         getattr(layer, part).register_forward_hook(doubled)
         layers.append(layer)
     ours, stock = layers
-    with BEST_CPU.running(*LAYER_KERNELS):
+    with BEST_CPU.running(*LAYER_KERNELS[:-1], "Gelu" if part == "dense1" else "ActivatedDense"):
         assert_close(ours(x), exact(stock(x)), arithmetic=2e-5)
 
 
@@ -227,7 +227,7 @@ def test_layer_under_amp(mode, level, monkeypatch, tmp_path):
     rng = np.random.default_rng(0)
     model, x = randomized(Model(), rng), normal(rng, (5, 2, 12))
     want = exact(model(x))
-    with BEST_CPU.running("AttentionSBHD", "Gelu"):
+    with BEST_CPU.running("AttentionSBHD", "Dense"):
         assert_close(ms.amp.auto_mixed_precision(model, level)(x), want, arithmetic=1e-2)
 
 
