@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
 from mindspore_fused._catalog import SAMPLES
 from mindspore_fused._catalog._sample import FLOATS
+from mindspore_fused._catalog._signature import Signature
 from mindspore_fused._probes import is_accepted
-from mindspore_fused._runtime import has_bfloat16, is_on_cpu, machine, why_no_kernels
+from mindspore_fused._runtime import (
+    has_bfloat16,
+    has_cpu_kernels,
+    is_on_cpu,
+    machine,
+    why_no_kernels,
+)
 from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.choice import policy
 from mindspore_fused.benchmark import timing, workloads
@@ -42,9 +50,17 @@ def _why_beyond_mindspore(workload: Workload, route: str, mode: str) -> str | No
     return None
 
 
+def _kernels(workload: Workload) -> tuple[Signature, ...]:
+    """Only a CPU has kernels for bfloat16 products. Elsewhere the plain ones get rounded inputs."""
+    if has_cpu_kernels():
+        return workload.kernels
+    options = {name: value for name, value in workload.options.items() if name != "compute_dtype"}
+    return replace(workload, options=options).kernels
+
+
 def _calls_of_op(backend: Backend | None, workload: Workload) -> Iterator[Row]:
     def launches() -> dict[str, int]:
-        names = [kernel.name for kernel in workload.kernels]
+        names = [kernel.name for kernel in _kernels(workload)]
         return {n: backend.launches(n) if backend and backend.has(n) else 0 for n in names}
 
     contest = timing.Contest(workload, calls=1)

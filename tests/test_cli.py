@@ -25,7 +25,7 @@ def test_info():
 
 def rows_of(report):
     """The route of each line that passed."""
-    return dict(re.findall(r"^(.*?) *(kernel|fallback) +ok$", report, re.MULTILINE))
+    return dict(re.findall(r"^(.*?) *(kernel|vendor|fallback) +ok$", report, re.MULTILINE))
 
 
 @pytest.mark.parametrize("target", [BEST_CPU, CUDA, ASCEND], ids=["cpu", "cuda", "ascend"])
@@ -35,11 +35,12 @@ def test_check(target, capsys):
     report = capsys.readouterr().out
     rows = rows_of(report)
     for workload in workloads.CHECKS:
-        is_promised = target.backend.has(workload.forward.name) and (
-            workload.op != "attention"
-            or target.has_attention(getattr(ms, workload.dtype), workload.shape[-1])
-        )
-        assert rows[f"{workload.name}, eager"] == ("kernel" if is_promised else "fallback")
+        if workload.op == "attention":
+            is_promised = target.has_attention(getattr(ms, workload.dtype), workload.shape[-1])
+        else:
+            is_promised = target.backend.has(workload.forward.name)
+        otherwise = "vendor" if workload.op == "dense" else "fallback"
+        assert rows[f"{workload.name}, eager"] == ("kernel" if is_promised else otherwise)
         assert not is_promised or rows[f"{workload.name}, compiled"] == "kernel"
     on_kernels = list(rows.values()).count("kernel")
     assert f"{len(rows)} of {len(rows)} match float64. {on_kernels} ran on" in report

@@ -7,7 +7,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <deque>
-#include <new>
+#include <stdexcept>
+#include <string>
 
 namespace msf {
 
@@ -57,7 +58,11 @@ class Block {
     static Memory fresh(size_t size) {
       void* data;
       const bool is_huge = size >= kHugePage;
-      if (posix_memalign(&data, is_huge ? kHugePage : kCacheLine, size)) throw std::bad_alloc();
+      if (posix_memalign(&data, is_huge ? kHugePage : kCacheLine, size)) {
+        // A RuntimeError, as MindSpore raises for the results of its own ops.
+        throw std::runtime_error("out of memory for a result of " + std::to_string(size) +
+                                 " bytes");
+      }
       if (is_huge) madvise(data, size, MADV_HUGEPAGE);
       return {data, size};
     }

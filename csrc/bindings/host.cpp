@@ -81,7 +81,8 @@ class Call {
   // The address is read anew at every call: set_data() and checkpoint loading move a Parameter.
   // data_ptr() also waits for the ops that MindSpore still has queued.
   bool add_tensor(py::handle tensor) {
-    if (!tensor.attr(init_).is_none()) return false;  // data_ptr() would fill it with zeros.
+    // As a compiled call does. data_ptr() would ignore the initializer, and give zeros.
+    if (!tensor.attr(init_).is_none()) tensor.attr("init_data")();
     const py::tuple shape = tensor.attr(shape_);
     bool empty = false;
     for (py::handle dim : shape) empty |= dims_.emplace_back(dim.cast<int64_t>()) == 0;

@@ -16,17 +16,12 @@ from tests.numeric import assert_all_close, assert_close, exact, gradients, norm
 from tests.processes import python
 
 
-def test_a_tensor_that_awaits_its_values_is_not_read_as_zeros():
-    python(
-        """
-        import pytest
-        from mindspore.common.initializer import initializer
-
-        for op in (msf.ops.gelu, lambda x: msf.ops.global_norm([x])):
-            with pytest.raises(RuntimeError, match="uninitialized"):
-                op(initializer("ones", (2, 3))).asnumpy()
-    """
-    )
+def test_a_tensor_that_awaits_its_values_gets_them():
+    fours = ms.common.initializer.Constant(4)
+    first, second = (ms.common.initializer.initializer(fours, (2, 2)) for _ in range(2))
+    with BEST_CPU.running("Dense", "GlobalNorm"):
+        assert ops.dense(tensor([1, 1]), first).asnumpy().tolist() == [8, 8]
+        assert ops.global_norm([second]) == 8
 
 
 def test_a_fused_block_leaves_the_queue_asleep():
@@ -117,13 +112,13 @@ def test_recorded_calls_leak_nothing():
                     x = msf.ops.gelu(x)
                 return x
             step, before = ms.grad(chain), peak_kb()
-            for _ in range(400):
+            for _ in range(200):
                 step(x).asnumpy()
             return peak_kb() - before
         growth(50)
         print(growth(50) - growth(1))
     """)
-    assert int(done.stdout.split()[-1]) < 800  # In kB, so 40 bytes a call would fail.
+    assert int(done.stdout.split()[-1]) < 400  # In kB, so 40 bytes a call would fail.
 
 
 def test_inputs_that_are_queued_strided_or_not_yet_initialised():
