@@ -81,8 +81,6 @@ class Call {
   // The address is read anew at every call: set_data() and checkpoint loading move a Parameter.
   // data_ptr() also waits for the ops that MindSpore still has queued.
   bool add_tensor(py::handle tensor) {
-    // As a compiled call does. data_ptr() would ignore the initializer, and give zeros.
-    if (!tensor.attr(init_).is_none()) tensor.attr("init_data")();
     const py::tuple shape = tensor.attr(shape_);
     bool empty = false;
     for (py::handle dim : shape) empty |= dims_.emplace_back(dim.cast<int64_t>()) == 0;
@@ -98,7 +96,7 @@ class Call {
     return entry->second.second.c_str();
   }
 
-  const py::str shape_{"shape"}, dtype_{"dtype"}, data_ptr_{"data_ptr"}, init_{"init"},
+  const py::str shape_{"shape"}, dtype_{"dtype"}, data_ptr_{"data_ptr"},
       is_contiguous_{"is_contiguous"};
   py::dict dtype_names_;
   std::unordered_map<PyObject*, std::pair<py::object, std::string>> seen_dtypes_;

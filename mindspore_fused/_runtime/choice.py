@@ -161,6 +161,7 @@ def choose(kernel: Kernel, tensors: Sequence[Any], is_narrow: bool = False) -> C
     if isinstance(decision, Backend):
         if not is_eager():
             return symbol_for(decision.bind_compiled(kernel, tensors))
+        _run_initializers(tensors)
         return decision.bind_eager(kernel)
     if isinstance(decision, Vendor):
         return partial(without_amp, decision.run) if is_eager() else symbol_for(decision.run)
@@ -169,6 +170,13 @@ def choose(kernel: Kernel, tensors: Sequence[Any], is_narrow: bool = False) -> C
     if kernel.writes and is_eager():
         require_writable(kernel, tensors)
     return None
+
+
+def _run_initializers(tensors: Sequence[Any]) -> None:
+    """As a compiled call does. An eager kernel would read zeros."""
+    for tensor in tensors:
+        if getattr(tensor, "init", None) is not None:
+            tensor.init_data()
 
 
 def _fall_back_eagerly(fallback: Callable[..., Any], args: tuple[Any, ...]) -> Any:
