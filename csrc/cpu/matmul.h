@@ -12,8 +12,8 @@ constexpr int kPanelWidth = kWidth * kLanes;
 // Read one word at a time and broadcast, so any strides do, and transposing is free. Its slivers
 // of kHeight rows start `step` apart.
 struct Scalars {
-  const float* data;
-  int64_t row, col, step = kHeight * row;
+  const float* data = nullptr;
+  int64_t row = 0, col = 0, step = kHeight * row;
   bool is_streamed = false;  // Whether the product is so short that it would wait for memory.
 
   Scalars transposed() const { return {data, col, row}; }

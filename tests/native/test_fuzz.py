@@ -32,7 +32,7 @@ def seed(sample, kernel, args):
 def test_entry_points_compute_or_refuse(tmp_path):
     options = [
         "-seed=1",
-        "-runs=10000",
+        "-runs=20000",
         "-len_control=0",
         "-max_len=96",
         "-timeout=20",
