@@ -23,7 +23,8 @@ def test_check():
         from mindspore_fused import cli
         from mindspore_fused.benchmark.workloads import CHECKS
 
-        CHECKS[:] = [w for w in CHECKS if w.op != "dense"]  # Stock's product does nothing here.
+        # Their product, or their rounding, is in stock kernels, which do nothing here.
+        CHECKS[:] = [w for w in CHECKS if w.op != "dense" and "compute_dtype" not in w.options]
         raise SystemExit(cli.main(["check"]))
     """
     *lines, summary = process.python(code).stdout.splitlines()

@@ -140,7 +140,11 @@ def test_fused_encoder_layer(mode):
 @pytest.mark.parametrize("dtype", [ms.float32, ms.float16, ms.bfloat16], ids=str)
 def test_dense_finds_a_product_and_takes_our_activation(dtype):
     x, weight, bias = (normal(RNG, shape, dtype) for shape in ((2, 5, 16), (8, 16), (8,)))
-    dense = ms.jit(lambda *given: msf.ops.dense(*given, activation="gelu"))
-    with gpu.running("BiasGelu"):
+
+    @ms.jit
+    def dense(x, weight, bias):
+        return msf.ops.dense(x, weight, bias, activation="gelu")
+
+    with gpu.running("Gelu"):
         y = dense(x, weight, bias)
         assert (y.asnumpy().shape, y.dtype) == ((2, 5, 8), dtype)
