@@ -14,9 +14,7 @@ from mindspore_fused._runtime import (
     Vendor,
     choose,
     dispatch,
-    has_cpu_kernels,
     is_constant,
-    is_eager,
     leaf_for_rewriting,
     shape_check,
     staged,
@@ -42,7 +40,7 @@ def dense(
     `activation` is None, "gelu", "gelu_tanh", "relu" or "silu". `compute_dtype=ms.bfloat16` rounds
     both factors, and adds up in float32.
     """
-    op, code, narrow, is_graph_of_ops = _plan(input, weight, bias, activation, compute_dtype)
+    op, code, narrow = _plan(input, weight, bias, activation, compute_dtype)
     _require_product(input.shape, weight.shape)
     is_vector = has_rank(weight, 1)
     matrix = weight.reshape(1, weight.shape[0]) if is_vector else weight
@@ -52,8 +50,6 @@ def dense(
         check.require_shape("bias", bias.shape, matrix.shape[:1])
     if activation is None:
         y = dispatch(op, dense_fallback, input, matrix, bias, narrow)
-    elif is_graph_of_ops:  # GELU dispatches too, and a graph would take that for recursion.
-        y = activated_fallback(input, matrix, bias, code, narrow)[0]
     else:
         y = dispatch(op, activated_fallback, input, matrix, bias, code, narrow)[0]
     return y.reshape(input.shape[:-1]) if is_vector else y
@@ -62,7 +58,7 @@ def dense(
 @staged
 def _plan(
     input: Any, weight: Any, bias: Any, activation: Any, compute_dtype: Any
-) -> tuple[Choice, int, int, bool]:
+) -> tuple[Choice, int, int]:
     check.require_float("input", input)
     check.require_float("weight", weight)
     check.require_optional_float("bias", bias)
@@ -70,8 +66,7 @@ def _plan(
     is_narrow = check.is_narrow(compute_dtype)
     kernel = _DENSE if activation is None else _ACTIVATED_DENSE
     code = -1 if activation is None else declared.ACTIVATIONS.index(activation)
-    op = choose(kernel, (input, weight, bias), is_narrow)
-    return op, code, int(is_narrow), not is_eager() and not (op and has_cpu_kernels())
+    return choose(kernel, (input, weight, bias), is_narrow), code, int(is_narrow)
 
 
 @shape_check

@@ -238,10 +238,13 @@ def test_accelerators_follow_the_stock_product_with_our_activation(target, compi
     def function(x, weight, bias):
         return ops.dense(x, weight, bias, activation="gelu")
 
+    def pull(x, weight, bias, dy):
+        return ms.ops.GradOperation(get_all=True, sens_param=True)(function)(x, weight, bias, dy)
+
     with target.running("Gelu", "BiasGeluGrad"):
         assert msf.explain(ops.dense, *given).backend == "vendor"
         assert_close(compiled(function)(*given), want, scale=3)
-        assert_all_close(gradients(function, given, dy), backward(exact(dy)), scales(dy, 16))
+        assert_all_close(compiled(pull)(*given, dy), backward(exact(dy)), scales(dy, 16))
 
 
 def test_explain_says_what_bfloat16_costs(cpu_route):
