@@ -227,7 +227,7 @@ def test_layer_under_amp(mode, level, monkeypatch, tmp_path):
     rng = np.random.default_rng(0)
     model, x = randomized(Model(), rng), normal(rng, (5, 2, 12))
     want = exact(model(x))
-    with BEST_CPU.running("AttentionSBHD", "Dense"):
+    with BEST_CPU.running("AttentionSBHD", "Dense", "ActivatedDense"):
         assert_close(ms.amp.auto_mixed_precision(model, level)(x), want, arithmetic=1e-2)
 
 
