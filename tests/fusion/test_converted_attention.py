@@ -112,3 +112,13 @@ def test_dropout_in_training(mode):
     assert_alike([ms.Tensor(got * 0.75)], [np.where(got == 0, 0, want)], 2e-5)
     report.undo()
     assert "attention_dropout=False" in msf.fuse(cell).dropout[""]
+
+
+def test_undoing_an_earlier_fuse_brings_the_dropout_back():
+    cell = cells.WithDense(0.5, 0.0)
+    first = msf.fuse(cell)
+    msf.fuse(cell, attention_dropout=False)
+    assert (exact(cell.set_train()(X)) == exact(cell(X))).all()
+    first.undo()
+    assert "attention_dropout=False" in msf.fuse(cell.set_train(False)).dropout[""]
+    assert (exact(cell.set_train()(X)) != exact(cell(X))).any()
