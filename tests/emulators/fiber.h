@@ -69,9 +69,10 @@ class Fiber {
   }
 
   // A switch orders nothing for ThreadSanitizer: only the kernel's barriers do.
-  void resume() {
+  // It takes the work of a fiber that is not watched for the caller's own.
+  void resume([[maybe_unused]] bool is_watched = true) {
     IF_TSAN(tsan_caller_ = __tsan_get_current_fiber());
-    IF_TSAN(__tsan_switch_to_fiber(tsan_own_, __tsan_switch_to_fiber_no_sync));
+    IF_TSAN(if (is_watched) __tsan_switch_to_fiber(tsan_own_, __tsan_switch_to_fiber_no_sync));
     IF_ASAN(void* frames; __sanitizer_start_switch_fiber(&frames, stack_, kStackBytes));
     switch_stacks(&caller_, own_);
     IF_ASAN(__sanitizer_finish_switch_fiber(frames, nullptr, nullptr));

@@ -10,6 +10,7 @@ namespace msf::cuda {
 namespace {
 
 constexpr int kCount = 64;
+constexpr int kBlocks = 600;  // More than ThreadSanitizer watches. All do the same work.
 
 // Each reverses `in` into `out`.
 
@@ -26,6 +27,11 @@ __global__ void lucky_race(const float* in, float* out, bool is_faulty) {
   if (threadIdx.x == 0) unrolled<kCount>([&](int i) { staged[i] = in[i]; });
   if (!is_faulty) __syncthreads();
   out[threadIdx.x] = staged[kCount - 1 - threadIdx.x];
+}
+
+template <int kBlock>
+__global__ void race_in_one_block(const float* in, float* out, bool is_faulty) {
+  lucky_race(in, out, is_faulty && blockIdx.x == kBlock);
 }
 
 __global__ void overread(const float* in, float* out, bool is_faulty) {
@@ -71,13 +77,20 @@ int main(int, char** argv) try {
   using namespace msf::cuda;
 #define NAMED(kernel) {#kernel, kernel}
   const std::map<std::string, decltype(&overread)> kernels = {
-      NAMED(missing_barrier),   NAMED(lucky_race),       NAMED(overread),
-      NAMED(shared_overrun),    NAMED(misaligned_load),  NAMED(missing_wait),
-      NAMED(divergent_barrier), NAMED(divergent_shuffle)};
+      NAMED(missing_barrier),
+      NAMED(lucky_race),
+      NAMED(overread),
+      NAMED(shared_overrun),
+      NAMED(misaligned_load),
+      NAMED(missing_wait),
+      NAMED(divergent_barrier),
+      NAMED(divergent_shuffle),
+      {"race_in_first_block", race_in_one_block<0>},
+      {"race_in_last_block", race_in_one_block<kBlocks - 1>}};
   std::vector<float> in(kCount), out(kCount);
   std::iota(in.begin(), in.end(), 0.0f);
-  launch(kernels.at(argv[1]), {1, kCount, sizeof(float[kCount])}, nullptr, in.data(), out.data(),
-         argv[2][0] == '1');
+  launch(kernels.at(argv[1]), {kBlocks, kCount, sizeof(float[kCount])}, nullptr, in.data(),
+         out.data(), argv[2][0] == '1');
   if (std::equal(in.rbegin(), in.rend(), out.begin())) return 0;
   throw std::runtime_error("wrong values");
 } catch (const std::exception& error) {

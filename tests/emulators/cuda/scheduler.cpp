@@ -37,7 +37,18 @@ const char* error;
 char *shared_begin, *shared_end;
 int barriers_passed;
 // For ThreadSanitizer. Barriers alternate, as one thread may reach the next before another leaves.
-[[maybe_unused]] char block_start, block_end, barrier_tokens[2];
+char block_start, block_end, barrier_tokens[2];
+bool is_watched;
+
+// ThreadSanitizer's time for a barrier grows with the square of the threads, so of a long grid it
+// watches the two ends.
+bool watches(int64_t block, int64_t blocks) {
+  constexpr int kLongGrid = 512, kEnd = 16;
+  return blocks <= kLongGrid || block < kEnd || block >= blocks - kEnd;
+}
+
+void release([[maybe_unused]] char& token) { IF_TSAN(if (is_watched) __tsan_release(&token)); }
+void acquire([[maybe_unused]] char& token) { IF_TSAN(if (is_watched) __tsan_acquire(&token)); }
 
 void stop(State state) {
   current->state = state;
@@ -47,10 +58,10 @@ void stop(State state) {
 void thread_main() {
   current->began();
   for (;;) {
-    IF_TSAN(__tsan_acquire(&block_start));
+    acquire(block_start);
     (*kernel)();
     expect(current->copy_count == 0, "a thread ended with copies in flight");
-    IF_TSAN(__tsan_release(&block_end));
+    release(block_end);
     stop(State::kDone);
   }
 }
@@ -61,7 +72,7 @@ void run_warp(unsigned first) {
     void* operands[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) {
       threadIdx = {first + lane, 0, 0};
-      (current = &threads[first + lane])->resume();
+      (current = &threads[first + lane])->resume(is_watched);
       operands[lane] = current->operands;
       const bool is_in_step =
           current->state == lead.state &&
@@ -76,7 +87,7 @@ void run_warp(unsigned first) {
 
 void run_block() {
   std::memset(shared_begin, 0xff, shared_end - shared_begin);  // NaN in every float type.
-  IF_TSAN(__tsan_release(&block_start));
+  release(block_start);
   do {
     for (unsigned first = 0; first < blockDim.x && !error; first += kLanes) {
       run_warp(first);
@@ -84,7 +95,7 @@ void run_block() {
     }
     ++barriers_passed;
   } while (!error && threads[0].state != State::kDone);
-  IF_TSAN(__tsan_acquire(&block_end));
+  acquire(block_end);
 }
 
 }  // namespace
@@ -106,6 +117,7 @@ const char* run_grid(dim3 grid, dim3 block, size_t shared_bytes,
   // Backwards, since a GPU promises no order and forwards would hide a reliance on one.
   for (int64_t i = blocks - 1; i >= 0 && blocks - i <= blocks_to_run && !error; --i) {
     blockIdx = {unsigned(i % grid.x), unsigned(i / grid.x), 0};
+    is_watched = watches(i, blocks);
     run_block();
   }
   if (error) threads.clear();  // They are stuck inside the kernel.
@@ -125,10 +137,10 @@ bool is_shared(const void* address, size_t bytes) {
 }
 
 void barrier() {
-  [[maybe_unused]] char* token = &barrier_tokens[barriers_passed % 2];
-  IF_TSAN(__tsan_release(token));
+  char& token = barrier_tokens[barriers_passed % 2];
+  release(token);
   stop(State::kAtBarrier);
-  IF_TSAN(__tsan_acquire(token));
+  acquire(token);
 }
 
 void with_warp(Instruction* instruction, void* operands) {

@@ -17,6 +17,8 @@ sanitized = pytest.mark.slow
         ("divergent_shuffle", "plain", "wait for different things"),
         pytest.param("missing_barrier", "tsan", "data race", marks=sanitized),
         pytest.param("lucky_race", "tsan", "data race", marks=sanitized),
+        pytest.param("race_in_first_block", "tsan", "data race", marks=sanitized),
+        pytest.param("race_in_last_block", "tsan", "data race", marks=sanitized),
         pytest.param("overread", "asan", "heap-buffer-overflow", marks=sanitized),
         pytest.param("shared_overrun", "asan", "heap-buffer-overflow", marks=sanitized),
         pytest.param("misaligned_load", "asan", "misaligned address", marks=sanitized),
