@@ -89,7 +89,7 @@ class DirectCall:
         """That also spares MindSpore's cost of 10 microseconds an input."""
         kernel = self._kernel
         is_recorded = kernel.gradient is not None and is_differentiating()
-        if is_recorded or any(output.dims for output in kernel.signature.outputs.values()):
+        if is_recorded or any(o.dims not in ("", "1") for o in kernel.signature.outputs.values()):
             return self._queued(*inputs)
         outputs = tuple([_list_output(model, inputs) for model in kernel.output_models])
         status = self._status(inputs + outputs)
@@ -123,4 +123,4 @@ def _list_output(model: Any, inputs: tuple[Any, ...]) -> Tensor | None:
         return _empty(inputs[model].shape, inputs[model].dtype)
     if model.role == "workspace":
         return None  # On CPU an op on lists keeps its scratch on the heap.
-    return Tensor.from_numpy(np.empty((), model.dtype))
+    return Tensor.from_numpy(np.empty((), model.dtype))  # 0-d, as a reshape would wake the queue.

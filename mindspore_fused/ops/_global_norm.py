@@ -21,14 +21,15 @@ from mindspore_fused._runtime import (
     staged,
 )
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._precision import cast, is_empty, lists_dtype, scalar_as, total
+from mindspore_fused.ops._precision import cast, has_rank, is_empty, lists_dtype, scalar_as, total
 
 
 @leaf_for_rewriting
 def global_norm(x: Sequence[Tensor]) -> Tensor:
     """`sqrt(sum((t * t).sum() for t in x))`, as a 0-d float32 Tensor that stays on the device."""
     op, count = _plan(x)
-    return dispatch_lists(op, _fallback, (count,), (x,), ())[0].reshape(())
+    norm = dispatch_lists(op, _fallback, (count,), (x,), ())[0]
+    return norm if has_rank(norm, 0) else norm.reshape(())
 
 
 @staged

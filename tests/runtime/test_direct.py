@@ -24,33 +24,58 @@ def test_a_tensor_that_awaits_its_values_gets_them():
         assert ops.global_norm([second]) == 8
 
 
+IS_QUIET = """
+import time
+from pathlib import Path
+
+def wake_ups():
+    time.sleep(0.2)  # The queue spins before it sleeps.
+    tasks = Path("/proc/self/task").iterdir()
+    queues = [task for task in tasks if "backend_queue" in (task / "comm").read_text()]
+    lines = [line for task in queues for line in (task / "status").read_text().splitlines()]
+    return [line for line in lines if line.startswith("voluntary")]
+
+def is_quiet(call):
+    call()
+    before = wake_ups()
+    call()
+    return wake_ups() == before
+"""
+
+
+def test_every_op_leaves_the_queue_asleep():
+    done = python(f"""{IS_QUIET}
+from mindspore_fused._catalog import OPS
+x, y, row = (ms.Parameter(np.ones(shape, "f")) for shape in ((4, 4), (4, 4), (4,)))
+heads, velocity = ms.Tensor(np.ones((1, 1, 4, 8), "f")), ms.Parameter(np.ones((4, 4), "f"))
+arguments = dict(
+    attention=(heads, heads, heads),
+    bias_gelu=(x, row),
+    clip_by_global_norm=([x, y],),
+    dense=(x, y, row),
+    ema_update=([x], [y], 0.5),
+    gelu=(x,),
+    global_norm=([x, y],),
+    lars_update=([x], [y], [velocity], 0.1),
+    layer_norm=(x, 4, row, row),
+    residual_layer_norm=(x, y, row, row),
+)
+assert not is_quiet(lambda: (x + y).asnumpy())
+print([op for op in OPS if not is_quiet(lambda: getattr(msf.ops, op)(*arguments[op]))])
+""")
+    assert done.stdout.splitlines()[-1] == "[]"
+
+
 def test_a_fused_block_leaves_the_queue_asleep():
-    python(
-        """
-        import time
-        from pathlib import Path
-
-        def wake_ups():
-            time.sleep(0.2)  # The queue spins before it sleeps.
-            tasks = Path("/proc/self/task").iterdir()
-            queues = [task for task in tasks if "backend_queue" in (task / "comm").read_text()]
-            lines = [line for task in queues for line in (task / "status").read_text().splitlines()]
-            return [line for line in lines if line.startswith("voluntary")]
-
-        x, padding = ms.ops.randn(2, 5, 16), ms.ops.zeros((2, 5), ms.bool_)
-        def is_quiet(layer):
-            layer(x).asnumpy()
-            before = wake_ups()
-            layer(layer(x, None, padding)).asnumpy()
-            return wake_ups() == before
-
-        for norm_first in (False, True):
-            layer = ms.nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu", 1e-5, True, norm_first)
-            assert not is_quiet(layer)
-            msf.fuse(layer)
-            assert is_quiet(layer)
-        """
-    )
+    python(f"""{IS_QUIET}
+x, padding = ms.ops.randn(2, 5, 16), ms.ops.zeros((2, 5), ms.bool_)
+for norm_first in (False, True):
+    layer = ms.nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu", 1e-5, True, norm_first)
+    twice = lambda: layer(layer(x, None, padding)).asnumpy()
+    assert not is_quiet(twice)
+    msf.fuse(layer)
+    assert is_quiet(twice)
+""")
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
