@@ -84,6 +84,30 @@ struct MsfLars {
   MsfSquares squares;
 };
 
+struct MsfStepSettings {
+  MsfPerTensor lr;
+  MsfPerTensor weight_decay;
+  MsfPerTensor decoupled_decay;
+  MsfPerTensor rate1;
+  MsfPerTensor rate2;
+  MsfPerTensor correction;
+  MsfPerTensor epsilon;
+  MsfPerTensor adapt;
+  MsfNumber grad_scale;
+  MsfNumber is_taken;
+  MsfNumber ema_rate;
+  MsfNumber momentum;
+  MsfNumber dampening;
+  MsfNumber coefficient;
+  MsfInteger flags;
+};
+
+struct MsfStep {
+  MsfBatch batch;
+  MsfStepSettings settings;
+  MsfSquares squares;
+};
+
 struct MsfSumSquares {
   MsfBatch batch;
   MsfSquares squares;

@@ -8,7 +8,7 @@
 
 namespace msf {
 
-// It needs temporaries, so Ascend has its own.
+// It needs a temporary, so Ascend has its own.
 struct EmaRule : Operands<kUpdated, kRead> {
   float rate;
 
@@ -19,12 +19,8 @@ struct EmaRule : Operands<kUpdated, kRead> {
 
   template <class V>
   MSF_INLINE void operator()(V& shadow, const V& param) const {
-    if (rate == 1) {
-      shadow = param;
-    } else {
-      // A constant infinity, as in a mask that a model keeps as a buffer, must not become a NaN.
-      shadow = shadow == param ? shadow : shadow + (param - shadow) * rate;
-    }
+    V scratch;
+    follow(shadow, param, rate, scratch);
   }
 };
 

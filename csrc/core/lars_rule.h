@@ -11,39 +11,64 @@
 
 namespace msf {
 
+struct LarsTrust {
+  float coefficient, epsilon;
+  int64_t flags;
+
+  // Real is double where the device has it.
+  template <class Real>
+  MSF_RULE float ratio(Real weight_norm, Real grad_norm, float decay, float lr) const {
+    const Real divisor = grad_norm + (flags & kDecayInNorm ? 0 : decay * weight_norm) + epsilon;
+    Real found = divisor == 0 ? 0 : coefficient * weight_norm / divisor;
+    if ((flags & kSkipZeroNorm) && (weight_norm == 0 || grad_norm == 0)) found = 1;
+    if ((flags & kUseClip) && found != 0) found = found >= lr ? 1 : found / lr;
+    return static_cast<float>(found);
+  }
+};
+
+struct Momentum {
+  float momentum, undamped;
+  bool is_nesterov;
+
+  template <class Settings>
+  MSF_RULE explicit Momentum(const Settings& s)
+      : momentum(value_of(s.momentum)),
+        undamped(1 - value_of(s.dampening)),
+        is_nesterov(value_of(s.flags) & kNesterov) {}
+
+  template <class V>
+  MSF_RULE void descend(V& weight, V& scaled, V& velocity, float lr) const {
+    velocity *= momentum;
+    velocity += scaled * undamped;
+    if (is_nesterov) {
+      scaled += velocity * momentum;
+      weight += scaled * -lr;
+    } else {
+      weight += velocity * -lr;
+    }
+  }
+};
+
 // The settings of one tensor. Construct it only where the settings' memory can be read.
 struct Lars {
   bool adapts;
-  float lr, decay, momentum, undamped, coefficient, epsilon, unscale;
-  int64_t flags;
+  float lr, decay, unscale;
+  Momentum momentum;
+  LarsTrust trust;
 
   template <class Settings>
   MSF_RULE Lars(int64_t tensor, const Settings& s)
       : adapts(value_of(s.adapt, tensor) != 0),
         lr(value_of(s.lr, tensor)),
         decay(adapts ? value_of(s.weight_decay, tensor) : 0),
-        momentum(value_of(s.momentum)),
-        undamped(1 - value_of(s.dampening)),
-        coefficient(value_of(s.coefficient)),
-        epsilon(value_of(s.epsilon)),
         unscale(1 / value_of(s.loss_scale)),
-        flags(value_of(s.flags)) {
+        momentum(s),
+        trust{value_of(s.coefficient), value_of(s.epsilon), value_of(s.flags)} {
     const bool is_in_range = is_amount(lr) && is_amount(value_of(s.weight_decay, tensor)) &&
-                             is_amount(momentum) && is_amount(value_of(s.dampening)) &&
-                             is_amount(coefficient) && is_amount(epsilon) &&
+                             is_amount(momentum.momentum) && is_amount(value_of(s.dampening)) &&
+                             is_amount(trust.coefficient) && is_amount(trust.epsilon) &&
                              is_divisor(value_of(s.loss_scale));
     if (!is_in_range) unscale = kNaN;
-  }
-
-  // From the norms of what LarsNorms leaves. Real is double where the device has it.
-  template <class Real>
-  MSF_RULE float trust_ratio(Real weight_norm, Real grad_norm) const {
-    if (!adapts) return 1;
-    const Real divisor = grad_norm + (flags & kDecayInNorm ? 0 : decay * weight_norm) + epsilon;
-    Real ratio = divisor == 0 ? 0 : coefficient * weight_norm / divisor;
-    if ((flags & kSkipZeroNorm) && (weight_norm == 0 || grad_norm == 0)) ratio = 1;
-    if ((flags & kUseClip) && ratio != 0) ratio = ratio >= lr ? 1 : ratio / lr;
-    return static_cast<float>(ratio);
   }
 
   template <class V>
@@ -66,7 +91,12 @@ struct LarsNorms : Operands<kRead, kRead> {
   template <class V>
   MSF_RULE void operator()(const V& weight, V& grad) const {
     grad *= lars.unscale;
-    if (lars.flags & kDecayInNorm) grad += weight * lars.decay;
+    if (lars.trust.flags & kDecayInNorm) grad += weight * lars.decay;
+  }
+
+  template <class Real>
+  MSF_RULE float trust_ratio(Real weight_norm, Real grad_norm) const {
+    return lars.trust.ratio(weight_norm, grad_norm, lars.decay, lars.lr);
   }
 };
 
@@ -90,22 +120,15 @@ struct LarsScaleRule : Operands<kRead, kRead, kWritten>, LarsWithRatio {
   }
 };
 
-struct LarsStepRule : Operands<kUpdated, kRead, kUpdated>, LarsWithRatio {
+struct LarsUpdateRule : Operands<kUpdated, kRead, kUpdated>, LarsWithRatio {
   template <class... Given>
-  MSF_RULE explicit LarsStepRule(int64_t tensor, const Given&... given)
+  MSF_RULE explicit LarsUpdateRule(int64_t tensor, const Given&... given)
       : LarsWithRatio(tensor, given...) {}
 
   template <class V>
   MSF_RULE void operator()(V& weight, V& grad, V& velocity) const {
     lars.scale(grad, weight, grad, ratio);
-    velocity *= lars.momentum;
-    velocity += grad * lars.undamped;
-    if (lars.flags & kNesterov) {
-      grad += velocity * lars.momentum;
-      weight += grad * -lars.lr;
-    } else {
-      weight += velocity * -lars.lr;
-    }
+    lars.momentum.descend(weight, grad, velocity, lars.lr);
   }
 };
 

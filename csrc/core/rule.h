@@ -10,8 +10,13 @@
 // Each backend's harness constructs it on the device for each entry of the list, loads what it
 // reads, and stores what it writes. V is a float on CUDA, a SIMD vector on CPU and a whole tile on
 // Ascend. A tile has no temporaries, so a rule that Ascend shares keeps to these statements, for
-// tiles x and y and a float a:  x = y;  x = y * a;  x += y * a;  x += a;  x *= y;  x *= a.
+// tiles x, y, z and a float a:  x = y;  x = y * a;  x += y * a;  x += a;  x *= y;  x *= a;
+// x = y / z;  and the functions set_to_root and follow.
 #pragma once
+
+#ifndef __aicore__
+#include <math.h>
+#endif
 
 #include "core/span.h"
 
@@ -37,6 +42,12 @@ struct Operands {
 
   // A rule that hides this with false leaves its tensors alone.
   MSF_RULE bool acts() const { return true; }
+
+  // Likewise for one operand, which is then neither loaded nor stored.
+  MSF_RULE bool uses(int) const { return true; }
+
+  // A sum of squares takes the first operands.
+  static constexpr int kSummed = kCount < 2 ? kCount : 2;
 };
 
 // Calls rule(values[0], values[1], ...).
@@ -48,6 +59,31 @@ MSF_RULE void call(const Rule& rule, V* values, Taken&... taken) {
     call(rule, values + 1, taken..., *values);
   }
 }
+
+#ifndef __aicore__  // Ascend has its own, in floats.h.
+
+template <class V>
+MSF_RULE void set_to_root(V& x, const V& y) {
+  if constexpr (sizeof(V) == sizeof(float)) {
+    x = sqrtf(y);
+  } else {
+    for (unsigned lane = 0; lane < sizeof(V) / sizeof(float); ++lane) x[lane] = sqrtf(y[lane]);
+  }
+}
+
+// shadow += rate * (x - shadow). A rate of 1 copies exactly. A constant infinity, as in a mask that
+// a model keeps, stays one.
+template <class V>
+MSF_RULE void follow(V& shadow, const V& x, float rate, V& scratch) {
+  if (rate == 1) {
+    shadow = x;
+  } else {
+    scratch = x - shadow;
+    shadow = shadow == x ? shadow : shadow + scratch * rate;
+  }
+}
+
+#endif
 
 // One value for all tensors (stride 0), or one each.
 struct PerTensor {
@@ -63,6 +99,14 @@ MSF_RULE T value_of(const T* setting) {
 MSF_RULE float value_of(const PerTensor& setting, int64_t tensor) {
   return setting.values[tensor * setting.stride];
 }
+MSF_RULE bool is_given(const float* setting) { return setting != nullptr; }
+
+// One for each tensor of a list, or null where all are 1.
+struct TrustRatios {
+  const float* values;
+
+  MSF_RULE float operator[](int64_t tensor) const { return values ? values[tensor] : 1; }
+};
 
 // The ranges of settings. A CPU kernel refuses a value outside. On a device only the rule can read
 // it, and gives NaN.

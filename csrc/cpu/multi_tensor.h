@@ -59,13 +59,14 @@ MSF_INLINE void sweep_as(const Rule rule, const Entry<N> entry, Keep keep) {
   for_each_vector(entry.numel, [&](int64_t i, auto count) {
     Vec values[Rule::kCount] = {};
     for_each_operand(operands, [&](auto operand) {
-      if (!Rule::allows(kRead, operand)) return;
+      if (!Rule::allows(kRead, operand) || !rule.uses(operand)) return;
       if (kPrefetches) prefetch((span(operand) + i).data);
       values[operand] = load(span(operand), i, count);
     });
     call(rule, values);
-    for_each_operand(
-        operands, [&](auto operand) { keep(operand, values[operand], span(operand), i, count); });
+    for_each_operand(operands, [&](auto operand) {
+      if (rule.uses(operand)) keep(operand, values[operand], span(operand), i, count);
+    });
   });
 }
 
@@ -95,18 +96,18 @@ __attribute__((flatten)) void update_entry(const Rule rule, const Entry<N> entry
                             });
 }
 
-// One sum for each operand.
 template <class Rule>
-using Squares = std::array<double, Rule::kCount>;
+using Squares = std::array<double, Rule::kSummed>;
 
 template <class Rule, int N>
 __attribute__((flatten)) Squares<Rule> sum_squares_of_entry(const Rule rule, const Entry<N> entry) {
-  SumOfSquares sums[Rule::kCount];
+  SumOfSquares sums[Rule::kSummed];
   // Past `count` a load gives zeros, and a rule that is summed must keep them so.
-  sweep</*kPrefetches=*/true>(
-      rule, entry, [&](auto operand, Vec values, auto...) { sums[operand].add(values); });
+  sweep</*kPrefetches=*/true>(rule, entry, [&](auto operand, Vec values, auto...) {
+    if constexpr (operand < Rule::kSummed) sums[operand].add(values);
+  });
   Squares<Rule> totals;
-  for_each_operand(std::make_integer_sequence<int, Rule::kCount>(),
+  for_each_operand(std::make_integer_sequence<int, Rule::kSummed>(),
                    [&](auto operand) { totals[operand] = sums[operand].total(); });
   return totals;
 }
@@ -141,20 +142,23 @@ class Chunks {
 
   // Calls body(the chunk's number, its entry's number, its part of that entry).
   template <class Body>
-  void in_parallel(const Body& body) const {
-    parallel_for(task_starts_.size() - 1, [&](int64_t task) {
+  void in_parallel(const Body& body, bool from_the_end = false) const {
+    const int64_t tasks = task_starts_.size() - 1;
+    parallel_for(tasks, [&](int64_t turn) {
+      const int64_t task = from_the_end ? tasks - 1 - turn : turn;
       for (int64_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
         body(i, chunks_[i].tensor, chunks_[i].part);
       }
     });
   }
 
-  // Applies Rule(the entry's number, settings...), and stores what it writes.
+  // Applies Rule(the entry's number, settings...), and stores what it writes. It starts where a sum
+  // of squares ends, because that part is still in the caches.
   template <class Rule, class... Settings>
   void update(const Settings&... settings) const {
-    in_parallel([&](int64_t, int64_t tensor, const Entry<N>& part) {
-      update_entry(Rule(tensor, settings...), part);
-    });
+    in_parallel([&](int64_t, int64_t tensor,
+                    const Entry<N>& part) { update_entry(Rule(tensor, settings...), part); },
+                /*from_the_end=*/true);
   }
 
   // Stores nothing, and returns for each entry the sums of the squares of what the rule leaves.
@@ -167,7 +171,7 @@ class Chunks {
     serially([&] {
       for (size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
         Squares<Rule>& sums = of_entry[chunks_[chunk].tensor - first_];
-        for (int i = 0; i < Rule::kCount; ++i) sums[i] += of_chunk[chunk][i];
+        for (int i = 0; i < Rule::kSummed; ++i) sums[i] += of_chunk[chunk][i];
       }
     });
     return of_entry;

@@ -22,7 +22,7 @@ struct Chunk {
 // entry among the running counts of chunks, where an empty one takes no room.
 template <int N>
 struct Batch {
-  static constexpr int kCapacity = 3900 / (sizeof(Entry<N>) + sizeof(int));
+  static constexpr int kCapacity = 3860 / (sizeof(Entry<N>) + sizeof(int));
 
   Entry<N> entries[kCapacity];
   int starts[kCapacity + 1];
@@ -75,7 +75,7 @@ MSF_DEVICE int sweep_packs(const Rule& rule, const Chunk<N>& chunk, int begin, K
        at += kChunkThreads * kWidth) {
     Floats<kWidth> packs[kCount] = {};
     unrolled<kCount>([&](int i) {
-      if (Rule::allows(kRead, i)) packs[i] = load<kWidth>(span(i), at);
+      if (Rule::allows(kRead, i) && rule.uses(i)) packs[i] = load<kWidth>(span(i), at);
     });
     unrolled<kWidth>([&](int lane) {
       float values[kCount];
@@ -83,7 +83,9 @@ MSF_DEVICE int sweep_packs(const Rule& rule, const Chunk<N>& chunk, int begin, K
       call(rule, values);
       unrolled<kCount>([&](int i) { packs[i][lane] = values[i]; });
     });
-    unrolled<kCount>([&](int i) { keep(i, packs[i], span(i), at); });
+    unrolled<kCount>([&](int i) {
+      if (rule.uses(i)) keep(i, packs[i], span(i), at);
+    });
   }
   return chunk.numel / kWidth * kWidth;
 }
@@ -118,10 +120,11 @@ __global__ void update_kernel(const Batch<N> batch, Settings... settings) {
 
 template <class Rule, int N, class... Settings>
 __global__ void squares_kernel(const Batch<N> batch, float* partials, Settings... settings) {
-  constexpr int kCount = Rule::kCount;
+  constexpr int kCount = Rule::kSummed;
   const Chunk<N> chunk = batch.own_chunk();
   Floats<kCount> sums{};
   sweep(Rule(chunk.tensor, settings...), chunk, [&](int operand, auto x, Span, int) {
+    if (operand >= kCount) return;
     unrolled<decltype(x)::kWidth>([&](int lane) { sums[operand] += x[lane] * x[lane]; });
   });
   sums = block_sum(sums);
@@ -136,7 +139,7 @@ void update(const Batch<N>& batch, void* stream, Settings... settings) {
 }
 
 // The first pass of a norm. For each chunk of the list, `partials` gets a sum of squares for each
-// operand, as the rule leaves it.
+// summed operand, as the rule leaves it.
 template <class Rule, int N, class... Settings>
 void sum_squares(const Batch<N>& batch, float* partials, void* stream, Settings... settings) {
   launch(squares_kernel<Rule, N, Settings...>, batch.grid(), stream, batch, partials, settings...);

@@ -1,7 +1,7 @@
 #include "core/lars.h"
 #include "aclrtlaunch_msf_lars_scale.h"
 #include "aclrtlaunch_msf_lars_squares.h"
-#include "aclrtlaunch_msf_lars_step.h"
+#include "aclrtlaunch_msf_lars_update.h"
 #include "ascend/host/launch.h"
 #include "core/entry_point.h"
 
@@ -9,18 +9,9 @@ namespace msf::ascend {
 namespace {
 
 MsfLarsSettings addresses_of(const LarsSettings& s) {
-  const auto each = [](PerTensor setting) {
-    return MsfPerTensor{address(setting.values), setting.stride};
-  };
-  return {each(s.adapt),
-          each(s.lr),
-          each(s.weight_decay),
-          number_at(s.momentum),
-          number_at(s.dampening),
-          number_at(s.coefficient),
-          number_at(s.epsilon),
-          number_at(s.loss_scale),
-          MsfInteger{address(s.flags)}};
+  return {numbers_at(s.adapt),   numbers_at(s.lr),        numbers_at(s.weight_decay),
+          number_at(s.momentum), number_at(s.dampening),  number_at(s.coefficient),
+          number_at(s.epsilon),  number_at(s.loss_scale), MsfInteger{address(s.flags)}};
 }
 
 // Two launches, because a barrier across cores can deadlock beside another stream.
@@ -38,7 +29,7 @@ void run_lars(const LarsProblem& p, Stub<MsfLars> rule, void* context) {
 }  // namespace msf::ascend
 
 void msf::backend::run(const LarsUpdate& p, void* context) {
-  ascend::run_lars(p, aclrtlaunch_msf_lars_step, context);
+  ascend::run_lars(p, aclrtlaunch_msf_lars_update, context);
 }
 
 void msf::backend::run(const LarsScale& p, void* context) {

@@ -10,6 +10,9 @@ inline int vector_cores() { return 2 * cube_cores(); }
 
 inline MsfSpan of(float* floats) { return of({floats, DType::F32}); }
 inline MsfNumber number_at(const float* setting) { return {address(setting)}; }
+inline MsfPerTensor numbers_at(PerTensor setting) {
+  return {address(setting.values), setting.stride};
+}
 
 // CANN's build generates one for each kernel, in aclrtlaunch_<kernel>.h. It takes by pointer the
 // struct that the kernel takes by value, and its status is the only sign of a failed launch.

@@ -79,6 +79,7 @@ struct Rows {
 __aicore__ inline float value_of(const MsfNumber& number) {
   return msf::ascend::setting<float>(number.address);
 }
+__aicore__ inline bool is_given(const MsfNumber& number) { return number.address != 0; }
 __aicore__ inline int64_t value_of(const MsfInteger& integer) {
   return msf::ascend::setting<int64_t>(integer.address);
 }

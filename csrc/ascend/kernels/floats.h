@@ -45,25 +45,6 @@ struct Floats {
   __aicore__ inline Self times(float x) const { return mul(*this, x); }
 };
 
-// Floats as the V of a rule in core: each of the statements that core/rule.h lists is one
-// operation.
-struct WholeTile {
-  Floats floats;
-
-  struct Scaled {
-    const Floats& x;
-    float factor;
-  };
-
-  __aicore__ inline Scaled operator*(float factor) const { return {floats, factor}; }
-  __aicore__ inline void operator=(const WholeTile& y) { floats.copy(y.floats); }
-  __aicore__ inline void operator=(const Scaled& y) { floats.mul(y.x, y.factor); }
-  __aicore__ inline void operator+=(const Scaled& y) { floats.plus(y.x, y.factor); }
-  __aicore__ inline void operator+=(float a) { floats.plus(a); }
-  __aicore__ inline void operator*=(const WholeTile& y) { floats.times(y.floats); }
-  __aicore__ inline void operator*=(float a) { floats.times(a); }
-};
-
 // One bit for each float. A comparison covers whole repeats, and the bits past `count` go unused.
 struct Condition {
   LocalTensor<uint8_t> bits;
@@ -86,5 +67,44 @@ struct Condition {
     x.done();
   }
 };
+
+// Floats as the V of a rule in core: each of the operators that core/rule.h lists is one
+// operation.
+struct WholeTile {
+  Floats floats;
+  Condition test{};  // Only `follow` needs it.
+
+  struct Scaled {
+    const Floats& x;
+    float factor;
+  };
+  struct Quotient {
+    const Floats &x, &y;
+  };
+
+  __aicore__ inline Quotient operator/(const WholeTile& y) const { return {floats, y.floats}; }
+  __aicore__ inline void operator=(const Quotient& q) { floats.div(q.x, q.y); }
+  __aicore__ inline Scaled operator*(float factor) const { return {floats, factor}; }
+  __aicore__ inline void operator=(const WholeTile& y) { floats.copy(y.floats); }
+  __aicore__ inline void operator=(const Scaled& y) { floats.mul(y.x, y.factor); }
+  __aicore__ inline void operator+=(const Scaled& y) { floats.plus(y.x, y.factor); }
+  __aicore__ inline void operator+=(float a) { floats.plus(a); }
+  __aicore__ inline void operator*=(const WholeTile& y) { floats.times(y.floats); }
+  __aicore__ inline void operator*=(float a) { floats.times(a); }
+};
+
+// Sqrt is not specified at 0.
+__aicore__ inline void set_to_root(WholeTile& x, const WholeTile& y) {
+  x.floats.sqrt(x.floats.max(y.floats, kSmallest));
+}
+
+// As in core/rule.h.
+__aicore__ inline void follow(WholeTile& shadow, const WholeTile& x, float rate,
+                              WholeTile& scratch) {
+  if (rate == 1) return shadow = x;
+  const Floats &old = shadow.floats, &given = x.floats;
+  const Floats mixed = scratch.floats.first(old.count).sub(given, old).times(rate).plus(old);
+  shadow.test.where(old, CMPMODE::EQ, given).pick(old, old, mixed);
+}
 
 }  // namespace msf::ascend

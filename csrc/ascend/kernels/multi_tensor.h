@@ -29,7 +29,7 @@ template <class Rule, class Keep, class... Settings>
 __aicore__ inline void sweep(VectorCore& core, const MsfBatch& batch, const Keep& keep,
                              const Settings&... settings) {
   WholeTile operands[Rule::kCount];
-  for (WholeTile& operand : operands) operand.floats = core.allocate();
+  for (WholeTile& operand : operands) operand.floats = core.allocate(), operand.test = core.test;
   for (int64_t slot = 0; slot < batch.count; ++slot) {
     const Part part = own_part(batch, slot);
     if (part.tiles.begin == part.tiles.end) continue;
@@ -38,10 +38,13 @@ __aicore__ inline void sweep(VectorCore& core, const MsfBatch& batch, const Keep
     for (int64_t tile = part.tiles.begin; tile < part.tiles.end; ++tile) {
       for (int i = 0; i < Rule::kCount; ++i) {
         operands[i].floats.count = lesser(kTile, part.extent.numel - tile * kTile);
-        if (Rule::allows(kRead, i)) core.load(operands[i].floats, part.spans[i], tile * kTile);
+        if (Rule::allows(kRead, i) && rule.uses(i))
+          core.load(operands[i].floats, part.spans[i], tile * kTile);
       }
       call(rule, operands);
-      for (int i = 0; i < Rule::kCount; ++i) keep(i, operands[i].floats, part, tile);
+      for (int i = 0; i < Rule::kCount; ++i) {
+        if (rule.uses(i)) keep(i, operands[i].floats, part, tile);
+      }
     }
   }
 }
@@ -56,12 +59,14 @@ struct StoreWritten {
   }
 };
 
+template <class Rule>
 struct StoreSquares {
   VectorCore& core;
   const MsfSquares& squares;
 
   __aicore__ inline void operator()(int operand, const Floats& x, const Part& part,
                                     int64_t tile) const {
+    if (operand >= Rule::kSummed) return;
     const int64_t at = operand * squares.tiles + part.extent.first_tile + tile;
     core.store(squares.sums, at, core.sum(x.times(x)));
   }
@@ -74,11 +79,11 @@ __aicore__ inline void update(VectorCore& core, const MsfBatch& batch,
   sweep<Rule>(core, batch, StoreWritten<Rule>{core}, settings...);
 }
 
-// The first pass of a norm: the sums of the squares of each operand, as the rule leaves it.
+// The first pass of a norm: the sums of the squares of each summed operand, as the rule leaves it.
 template <class Rule, class... Settings>
 __aicore__ inline void sum_squares(VectorCore& core, const MsfBatch& batch,
                                    const MsfSquares& squares, const Settings&... settings) {
-  sweep<Rule>(core, batch, StoreSquares{core, squares}, settings...);
+  sweep<Rule>(core, batch, StoreSquares<Rule>{core, squares}, settings...);
 }
 
 // The second pass: an operand's norm over some of the list's tiles.

@@ -1,25 +1,34 @@
+// The second launch of LARS and LAMB. Each core works out the trust ratios of its own tensors,
+// which spares a third.
 #pragma once
 
 #include "ascend/kernels/multi_tensor.h"
-#include "core/lars_rule.h"
 
 namespace msf::ascend {
 
-// Each core works out the ratios of its own tensors, which spares a third launch.
-struct TrustRatios {
+// They are 1 where no squares were summed.
+template <class Norms, class Args>
+struct RatiosFromSquares {
   VectorCore& core;
-  const MsfLars& args;
+  const Args& args;
   Floats scratch;
 
   __aicore__ inline float operator[](int64_t tensor) const {
-    const Lars lars(tensor, args.settings);
-    if (!lars.adapts) return 1;  // Its squares were never summed.
+    if (args.squares.tiles == 0) return 1;
+    const Norms rule(tensor, args.settings);
+    if (!rule.acts()) return 1;
     const MsfExtent& extent = args.batch.extents[tensor - args.batch.first_tensor];
     const Share tiles{extent.first_tile, extent.first_tile + tiles_in(extent.numel, kTile)};
     const float weight_norm = norm(core, args.squares, /*operand=*/0, tiles, scratch);
-    const float grad_norm = norm(core, args.squares, /*operand=*/1, tiles, scratch);
-    return lars.trust_ratio(weight_norm, grad_norm);
+    const float step_norm = norm(core, args.squares, /*operand=*/1, tiles, scratch);
+    return rule.trust_ratio(weight_norm, step_norm);
   }
 };
+
+template <class Norms, class Rule, class Args>
+__aicore__ inline void update_with_trust(VectorCore& core, const Args& args) {
+  const RatiosFromSquares<Norms, Args> ratios{core, args, core.allocate()};
+  update<Rule>(core, args.batch, args.settings, ratios);
+}
 
 }  // namespace msf::ascend
