@@ -6,6 +6,7 @@ from mindspore_fused._runtime.autograd import is_constant, is_tracing, no_gradie
 from mindspore_fused._runtime.cells import (
     PRECISION_FLAGS,
     Layout,
+    adopt_members,
     bookkeeping,
     can_bypass,
     copy_cell,
@@ -58,6 +59,7 @@ __all__ = [
     "TensorSpec",
     "Vendor",
     "addresses",
+    "adopt_members",
     "aside",
     "between_kernels",
     "bookkeeping",

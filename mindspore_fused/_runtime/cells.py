@@ -94,6 +94,18 @@ class Layout:
         return not is_same or sum(map(len, self._buffer_tables)) != self._buffer_count
 
 
+def adopt_members(cell: nn.Cell, other: nn.Cell) -> None:
+    """Gives a new Cell the attributes, Parameters and children of `other`, by the same paths.
+
+    A path becomes a checkpoint key when an enclosing Cell renames its Parameters.
+    """
+    for table in ("_params", "_params_list", "_cells"):
+        getattr(cell, table).update(getattr(other, table))
+    cell._user_parameters.extend(other._user_parameters)
+    for name, value in vars(other).items():
+        vars(cell).setdefault(name, value)
+
+
 def set_class(cell: nn.Cell, new_class: type) -> None:
     """All else stays: Parameters, hooks, flags, and every reference to the Cell."""
     object.__setattr__(cell, "__class__", new_class)

@@ -199,7 +199,7 @@ def dispatch_lists(
     lists: tuple[Sequence[Any], ...],
     after: tuple[Any, ...],
 ) -> Any:
-    """The same for up to three lists between other inputs. The fallback gets each as one argument.
+    """The same for up to five lists between other inputs. The fallback gets each as one argument.
 
     They are unpacked only here, because a graph's time and memory for that grow with the square
     of the arguments that one function hands on to another.
@@ -207,7 +207,7 @@ def dispatch_lists(
     if op is None:
         args = (*before, *lists, *after)
         return _fall_back_eagerly(fallback, args) if is_eager() else fallback(*args)
-    first, second, third = (*lists, (), ())[:3]
+    a, b, c, d, e = (*lists, (), (), (), ())[:5]
     if isinstance(op, str):
-        return getattr(symbols, op)(*before, *first, *second, *third, *after)
-    return op(*before, *first, *second, *third, *after)
+        return getattr(symbols, op)(*before, *a, *b, *c, *d, *e, *after)
+    return op(*before, *a, *b, *c, *d, *e, *after)

@@ -4,6 +4,7 @@ from mindspore_fused.nn._attention import MultiheadAttention
 from mindspore_fused.nn._dense import Dense
 from mindspore_fused.nn._ema import EMA
 from mindspore_fused.nn._encoder_layer import TransformerEncoderLayer
+from mindspore_fused.nn._fused_optimizer import FusedOptimizer
 from mindspore_fused.nn._lars import LARS
 from mindspore_fused.nn._layers import GELU, LayerNorm
 
@@ -12,6 +13,7 @@ __all__ = [
     "GELU",
     "LARS",
     "Dense",
+    "FusedOptimizer",
     "LayerNorm",
     "MultiheadAttention",
     "TransformerEncoderLayer",

@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 from mindspore_fused._runtime import compiling, is_eager, staged, uninterrupted
 from mindspore_fused.nn._ema_schedule import STEADY, SWAPPED, Schedule
-from mindspore_fused.nn._ema_shadows import Shadows
+from mindspore_fused.nn._ema_shadows import Pairs, Shadows
 from mindspore_fused.nn._model_tensors import are_equal, overwrite
+from mindspore_fused.nn._scalars import as_setting, store
 from mindspore_fused.nn._state import (
     FullPrecision,
     as_typed,
@@ -36,6 +37,11 @@ _SAVED_WHILE_SWAPPED = (
     "synchronize(). Any weights of the model in it are the average, and not the live ones. "
     "Take those from a checkpoint that was saved outside"
 )
+_UPDATED_TWICE = (
+    "a FusedOptimizer updates this EMA in its step, so update() or an EMACallback would do it "
+    "twice. Leave that out, or the optimizer's ema argument"
+)
+_TAKEN_OVER = "this optimizer's EMA has since been given to another FusedOptimizer, which updates it"
 
 
 class EMA(FullPrecision, nn.Cell):
@@ -46,7 +52,8 @@ class EMA(FullPrecision, nn.Cell):
     to "average", "copy" or "ignore" what is not trained. Tensors in `ignore_names` stay live.
     """
 
-    _is_in_a_graph = False  # Which then counts steps where the host does not see it.
+    _counts_on_device = False  # Where the host does not see it.
+    _claim: object = None  # Of the FusedOptimizer that updates it.
 
     def __init__(
         self,
@@ -141,36 +148,55 @@ class EMA(FullPrecision, nn.Cell):
 
     def update(self) -> None:
         """Counts a step, and acts if it is due."""
+        _prepare_update(self)
         if is_eager():
             self._update_eagerly()
         else:
-            _prepare_graph(self)
-            self._update_in_graph()
-
-    def _update_in_graph(self) -> None:
-        step, phase, acts, rate = self._schedule.advance(
-            self._step, self._schedule_phase, self._rate
-        )
-        _follow(
-            self._to_average,
-            self._averaged_sources,
-            self._to_copy,
-            self._copied_sources,
-            acts,
-            rate,
-        )
-        ops.assign(self._step, step)
-        ops.assign(self._schedule_phase, phase)
+            self._update()
 
     def _update_eagerly(self) -> None:
-        self._require_live("update")
-        self._require_own_weights()
-        counters = self._counters(from_host=not self._is_in_a_graph)
-        step, phase, acts, rate = self._schedule.advance(*counters)
         with uninterrupted():
-            if acts:
-                _follow(*self._shadows.pairs(), acts, float(rate))  # type: ignore[call-arg]
-            self._set_counters(step, phase)
+            self._update()
+
+    def _update(self) -> None:
+        step, phase, acts, rate = self._advance(True)
+        self._finish(self._pairs, step, phase, acts, rate)
+
+    def _advance(self, is_taken: Any) -> tuple[Any, ...]:
+        """As `Schedule.advance`. It writes nothing."""
+        if is_eager() and not isinstance(is_taken, Tensor):
+            step, phase, slowest = self._counters(from_host=not self._counts_on_device)
+            return self._schedule.advance(step, phase, slowest, is_taken)
+        _count_on_device(self)
+        return self._schedule.advance(self._step, self._schedule_phase, self._rate, is_taken)
+
+    def _finish(self, pairs: Pairs, step: Any, phase: Any, acts: Any, rate: Any) -> None:
+        to_average, averaged_sources, to_copy, copied_sources = pairs
+        may_act = isinstance(acts, Tensor) or acts != 0
+        if may_act and len(to_average) > 0:
+            average(to_average, averaged_sources, as_setting(rate))
+        if may_act and len(to_copy) > 0:
+            copy_into(to_copy, copied_sources, acts)
+        store((self._step, self._schedule_phase), (step, phase))
+
+    def _hand_over(self) -> object:
+        """From now on only the holder of the result may update it."""
+        hold(self, _claim=object())
+        return self._claim
+
+    def _require_unclaimed(self) -> None:
+        if self._claim is not None:
+            raise RuntimeError(_UPDATED_TWICE)
+
+    def _require_stepped_by(self, claim: object) -> None:
+        """Before each update, or its compilation. `claim` is None for `update()`."""
+        if claim is None:
+            self._require_unclaimed()
+        elif claim is not self._claim:
+            raise RuntimeError(_TAKEN_OVER)
+        if is_eager():
+            self._require_live("update")
+        self._require_own_weights()
 
     def _counters(self, from_host: bool = False) -> tuple[int, int, float]:
         held = self._step, self._schedule_phase, self._rate
@@ -259,23 +285,20 @@ class EMA(FullPrecision, nn.Cell):
 
 
 @staged
-def _prepare_graph(ema: EMA) -> bool:
+def _prepare_update(ema: EMA) -> bool:
     """Leaves the model's present tensors where the compiler reads them."""
-    require_whole_weights("EMA")
-    ema._require_own_weights()
-    names = ("_to_average", "_averaged_sources", "_to_copy", "_copied_sources")
+    if not is_eager():
+        require_whole_weights("EMA")
+    ema._require_stepped_by(None)
     with compiling(False):
-        hold(ema, _is_in_a_graph=True, **dict(zip(names, ema._shadows.pairs())))
+        hold(ema, _pairs=ema._shadows.pairs())
     return True
 
 
-def _follow(
-    to_average: Any, averaged_sources: Any, to_copy: Any, copied_sources: Any, acts: Any, rate: Any
-) -> None:
-    if len(to_average) > 0:
-        average(to_average, averaged_sources, rate)
-    if len(to_copy) > 0:
-        copy_into(to_copy, copied_sources, acts)
+@staged
+def _count_on_device(ema: EMA) -> bool:
+    hold(ema, _counts_on_device=True)
+    return True
 
 
 def warn_of_shared_prefix(ema: EMA) -> None:

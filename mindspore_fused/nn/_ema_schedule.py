@@ -1,4 +1,4 @@
-"""When an EMA acts and how fast, written once for Python numbers and for Tensors in a graph.
+"""When an EMA acts and how fast, written once for Python numbers and for Tensors on a device.
 
 All is in terms of the rate, `1 - decay`, which float32 holds far better than a decay near 1.
 """
@@ -8,10 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 import mindspore as ms
-import numpy as np
-from mindspore import ops
 
-from mindspore_fused._runtime import is_eager
+from mindspore_fused.nn._scalars import add, at_least, exp, real, where
 from mindspore_fused.ops import _checks as check
 
 # The phases. Checkpoints store these numbers.
@@ -19,22 +17,6 @@ COPYING, WARMING_UP, STEADY = 0, 1, 2
 SWAPPED = 3  # Added to the phase while the model holds the average.
 
 LAST_STEP = 2**31 - 1  # From there the count goes round one period of `update_every`.
-
-
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    return (a if condition else b) if is_eager() else ops.select(condition, a, b)
-
-
-def _real(count: Any) -> Any:
-    return float(count) if is_eager() else count.astype(ms.float32)
-
-
-def _exp(x: Any) -> Any:
-    return np.exp(x) if is_eager() else ops.exp(x)
-
-
-def _at_least(x: Any, floor: Any) -> Any:
-    return max(x, floor) if is_eager() else ops.maximum(x, floor)
 
 
 @ms.jit_class
@@ -72,24 +54,25 @@ class Schedule:
         """The rate of averaging at `step`. `slowest` is `1 - beta`."""
         if self.warmup is None:
             return slowest
-        t = _at_least(_real(step - (self.after + 1)), 0.0)
+        t = at_least(real(add(step, -(self.after + 1))), 0.0)
         if self.warmup == "power":
-            rate = (1 + t / self.inv_gamma) ** self.exponent
-            rate = _at_least(-_at_least(-rate, -self.fastest), slowest)
-            rate = _where(t == 0, t + 1, rate)
+            rate = add(t / self.inv_gamma, 1) ** self.exponent
+            rate = at_least(-at_least(-rate, -self.fastest), slowest)
+            rate = where(t == 0, 1.0, rate)
         elif self.warmup == "exponential":
-            rate = slowest + (1 - slowest) * _exp(t / -2000)
+            rate = add(slowest, (1 - slowest) * exp(t / -2000))
         else:
-            rate = _at_least(9 / (10 + t), slowest)
-        return _where(phase == STEADY, slowest, rate)
+            rate = at_least(9 / add(t, 10), slowest)
+        return where(phase == STEADY, slowest, rate)
 
-    def advance(self, step: Any, phase: Any, slowest: Any) -> tuple[Any, ...]:
+    def advance(self, step: Any, phase: Any, slowest: Any, is_taken: Any) -> tuple[Any, ...]:
         """One update's new step and phase, whether it acts (1 or 0), and its rate."""
-        is_live = 1 - phase // SWAPPED
-        step = _where(step == LAST_STEP, step - is_live * self.every, step) + is_live
-        acts = _where(step % self.every == 0, is_live, is_live * 0)
+        never = step * 0
+        is_live = where(is_taken, 1 - phase // SWAPPED, never)
+        step = add(where(step == LAST_STEP, add(step, is_live * -self.every), step), is_live)
+        acts = where(step % self.every == 0, is_live, never)
         is_copying = phase == COPYING
-        rate = _where(is_copying, slowest * 0 + 1, self.rate(step, phase, slowest))
-        ends_copying = _where(step > self.after, acts, acts * 0)
-        phase = _where(is_copying, phase + ends_copying, phase)
-        return step, phase, _real(acts), _real(acts) * rate
+        rate = where(is_copying, 1.0, self.rate(step, phase, slowest))
+        ends_copying = where(step > self.after, acts, never)
+        phase = where(is_copying, add(phase, ends_copying), phase)
+        return step, phase, real(acts), real(acts) * rate

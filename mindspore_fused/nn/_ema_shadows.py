@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -16,6 +16,9 @@ from mindspore_fused.nn._state import copy_for, is_state, state
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._copy import copy_into
 from mindspore_fused.ops._ema import one_with_their_sources
+
+# The shadows to average and their sources, then the shadows to copy and theirs.
+Pairs = tuple[tuple[Any, ...], ...]
 
 
 class Shadows:
@@ -52,11 +55,22 @@ class Shadows:
                 stacklevel=2,
             )
 
-    def pairs(self) -> tuple[tuple[Any, ...], ...]:
-        """The shadows to average and their sources, then the shadows to copy and theirs."""
+    def pairs(self) -> Pairs:
         self.follow_model()
-        averaged = [t for t in self.of if t not in self._copied]
-        copied = [t for t in self.of if t in self._copied]
+        return self._pairs_of(self.of)
+
+    def split(self, weights: Sequence[Parameter]) -> tuple[list[Parameter | None], Pairs]:
+        """For each weight the shadow that averages it, if one does. Then all other pairs."""
+        self.follow_model()
+        averaged = {id(t.parameter): t for t in self.of if t not in self._copied}
+        own = [averaged.get(id(weight)) for weight in weights]
+        taken = set(own)
+        others = self._pairs_of([t for t in self.of if t not in taken])
+        return [t and self.of[t] for t in own], others
+
+    def _pairs_of(self, tensors: Collection[ModelTensor]) -> Pairs:
+        averaged = [t for t in tensors if t not in self._copied]
+        copied = [t for t in tensors if t in self._copied]
         shadows, sources = [self.of[t] for t in averaged], [t.live for t in averaged]
         if shared := one_with_their_sources(shadows, sources):
             raise ValueError(

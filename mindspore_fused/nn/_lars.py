@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from typing import Any, Callable
 
 import mindspore as ms
-import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
 
 from mindspore_fused._runtime import is_eager, uninterrupted
 from mindspore_fused.nn._optimizer_wrapper import OptimizerWrapper, without_decay_or_scale
-from mindspore_fused.nn._state import require_whole_weights
+from mindspore_fused.nn._sgd_start import SgdStart
+from mindspore_fused.nn._state import hold, require_whole_weights
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._copy import copy_into
-from mindspore_fused.ops._global_norm import global_norm
 from mindspore_fused.ops._lars import lars_flags, lars_scale, lars_step
 
 
@@ -46,6 +44,8 @@ class LARS(OptimizerWrapper):
             raise TypeError(
                 f"optimizer must be one of mindspore.nn, not {type(optimizer).__name__}"
             )
+        if hasattr(optimizer, "skip_nonfinite"):
+            raise TypeError("LARS goes inside: FusedOptimizer(LARS(optimizer))")
         require_whole_weights("LARS")
         for parameter in optimizer.parameters:
             check.require_float(parameter.name, parameter)
@@ -65,20 +65,9 @@ class LARS(OptimizerWrapper):
         self.lars_flag = tuple(bool(lars_filter(p)) for p in self.parameters)
         self._successes = (True,) * len(self.parameters)  # A graph would recurse once for each.
         if self._is_sgd:
-            sizes = [stat.size or np.inf for stat in optimizer.stat]
-            self._smallest = sizes.index(min(sizes))
+            hold(self, _start=SgdStart(optimizer))
         if not skip_zero_norm:
             _warn_of_zeros([p for p, adapts in zip(self.parameters, self.lars_flag) if adapts])
-
-    def _sgd_dampening(self) -> Any:
-        """SGD does not dampen its first step, marked by ones in `stat`. This clears them."""
-        # Not one of its elements, which would be a view of what the copy writes as it runs.
-        is_first = global_norm((self.opt.stat[self._smallest],))
-        dampening = 0.0
-        if self.opt.dampening != 0:
-            dampening = self.opt.dampening * (1 - ops.sign(is_first)) * ops.sign(self.opt.momentum)
-        copy_into(self.opt.stat, self.opt.accum, is_first)  # `accum` is still zero then.
-        return dampening
 
     def construct(self, gradients: Sequence[Tensor]) -> Any:
         return self._take_whole_step(gradients) if is_eager() else self._take_step(gradients)
@@ -92,7 +81,7 @@ class LARS(OptimizerWrapper):
         lr, decay = self._current_rates(), self._current_decay()
         trust = (self._coefficient, self._epsilon, self.loss_scale)
         momentum = self.opt.momentum if self._is_fused else 0.0
-        dampening = self._sgd_dampening() if self._is_sgd else 0.0
+        dampening = self._start.next_dampening(True) if self._is_sgd else 0.0
         settings = (lr, decay, momentum, dampening, *trust, self._flags)
         if not self._is_fused:
             return self.opt(lars_scale(self.parameters, gradients, self.lars_flag, *settings))

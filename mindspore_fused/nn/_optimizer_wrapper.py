@@ -6,9 +6,9 @@ import copy
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
 
-from mindspore_fused.nn._param_groups import WeightDecay, param_groups
+from mindspore_fused.nn._param_groups import Rates, WeightDecay, param_groups
 from mindspore_fused.nn._state import FullPrecision, hold
 
 
@@ -25,7 +25,7 @@ class OptimizerWrapper(FullPrecision, nn.Optimizer):
         self._mirror(optimizer)
         decay = WeightDecay(optimizer)
         hold(self, _decay=decay, param_groups=param_groups(optimizer, decay))
-        self._index_rates(optimizer)
+        hold(self, _rates=Rates.of(optimizer))
 
     def _mirror(self, optimizer: nn.Optimizer) -> None:
         """Train cells and callbacks look these up on the outer optimizer."""
@@ -36,14 +36,6 @@ class OptimizerWrapper(FullPrecision, nn.Optimizer):
         for name in ("learning_rate", "dynamic_lr", "is_group", "is_group_lr", "loss_scale"):
             hold(self, **{name: getattr(optimizer, name)})
 
-    def _index_rates(self, optimizer: nn.Optimizer) -> None:
-        """Prepares to evaluate a group's rate once. Stock does it for each tensor."""
-        rates = list(optimizer.learning_rate) if self.is_group_lr else [optimizer.learning_rate]
-        distinct = {id(rate): rate for rate in rates}
-        places = {key: place for place, key in enumerate(distinct)}
-        index = Tensor([places[id(rate)] for rate in rates], ms.int32)
-        hold(self, _rates=tuple(distinct.values()), _rate_index=index)
-
     def get_lr(self) -> Any:
         return self.opt.get_lr()
 
@@ -51,22 +43,13 @@ class OptimizerWrapper(FullPrecision, nn.Optimizer):
         return self.opt.get_lr_parameter(param)
 
     def _current_rates(self) -> Tensor:
-        rates = _at_step(self._rates, self.global_step) if self.dynamic_lr else self._rates
-        return rates[0] if len(rates) == 1 else ops.gather(ops.stack(rates), self._rate_index, 0)
+        return self._rates.at(self.global_step)
 
     def _current_decay(self) -> Tensor:
         return self._decay.at(self.global_step)
 
     def _count_step(self) -> None:
         self.assignadd(self.global_step, self.global_step_increase_tensor)
-
-
-def _at_step(schedules: tuple[nn.Cell, ...], step: Tensor) -> tuple[Tensor, ...]:
-    """By halves: a graph recurses for each turn of a loop, and each tensor may have a schedule."""
-    if len(schedules) == 1:
-        return (schedules[0](step).reshape(()),)
-    half = len(schedules) // 2
-    return _at_step(schedules[:half], step) + _at_step(schedules[half:], step)
 
 
 def without_decay_or_scale(optimizer: nn.Optimizer) -> nn.Optimizer:

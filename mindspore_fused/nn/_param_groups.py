@@ -3,14 +3,48 @@
 from __future__ import annotations
 
 from collections import Counter, UserDict
+from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from mindspore_fused.nn._scalars import as_setting, is_on_host, read
 from mindspore_fused.nn._state import as_typed, recall, state, write
 from mindspore_fused.ops import _checks as check
+
+
+@ms.jit_class
+class Rates:
+    """One learning rate, or one per tensor. It evaluates a group's once, and stock for each tensor."""
+
+    def __init__(self, rates: Sequence[Any], is_dynamic: bool) -> None:
+        distinct = {id(rate): rate for rate in rates}
+        places = {key: place for place, key in enumerate(distinct)}
+        self.distinct, self.is_dynamic = tuple(distinct.values()), is_dynamic
+        self.index = Tensor([places[id(rate)] for rate in rates], ms.int32)
+
+    @staticmethod
+    def of(optimizer: nn.Optimizer) -> Rates:
+        given = optimizer.learning_rate
+        return Rates(list(given) if optimizer.is_group_lr else [given], optimizer.dynamic_lr)
+
+    def at(self, step: Tensor) -> Tensor:
+        rates = _at_step(self.distinct, step) if self.is_dynamic else self.distinct
+        if len(rates) == 1:
+            return rates[0]
+        if is_on_host():
+            return as_setting(np.array([read(rate) for rate in rates])[self.index.asnumpy()])
+        return ops.gather(ops.stack(rates), self.index, 0)
+
+
+def _at_step(schedules: tuple[nn.Cell, ...], step: Tensor) -> tuple[Tensor, ...]:
+    """By halves: a graph recurses for each turn of a loop, and each tensor may have a schedule."""
+    if len(schedules) == 1:
+        return (schedules[0](step).reshape(()),)
+    half = len(schedules) // 2
+    return _at_step(schedules[:half], step) + _at_step(schedules[half:], step)
 
 
 @ms.jit_class
@@ -26,7 +60,7 @@ class WeightDecay:
             np.ones(count, bool) if optimizer.is_group else np.array(optimizer.decay_flags)
         )
         fixed = [0 if isinstance(decay, nn.Cell) else float(decay) / scale for decay in given]
-        name = f"lars_weight_decay.{optimizer.parameters[0].name}"
+        name = f"fused_weight_decay.{optimizer.parameters[0].name}"
         self.fixed = state(name, np.multiply(fixed, self.applies, dtype=np.float32))
         self.schedules = tuple({id(d): d for d in given if isinstance(d, nn.Cell)}.values())
         self.shares = tuple(

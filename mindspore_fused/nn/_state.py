@@ -1,4 +1,4 @@
-"""What EMA and LARS need of their Parameters, beyond what a Cell gives."""
+"""What the EMA and the optimizers need of their Parameters, beyond what a Cell gives."""
 
 from __future__ import annotations
 

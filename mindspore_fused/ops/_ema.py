@@ -48,7 +48,7 @@ def ema_update(
     shared = _shared(shadows, params)
     if constant is None:
         constant = without_amp(_complement, decay, settings_dtype(op, shadows, params))
-    dispatch_lists(op, _fallback, (), (shadows, params), (constant,))
+    dispatch_lists(op, fallback_average, (), (shadows, params), (constant,))
     if shared:  # The update has left these as they were, and `explain` does not come this far.
         _set_apart(shadows, shared)
 
@@ -58,7 +58,7 @@ def average(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float 
 
     A rate of 1 copies exactly, and 0 touches nothing. A Tensor must be float32.
     """
-    dispatch_lists(_plan(shadows, params), _fallback, (), (shadows, params), (rate,))
+    dispatch_lists(_plan(shadows, params), fallback_average, (), (shadows, params), (rate,))
 
 
 @staged
@@ -122,7 +122,7 @@ def _is_trained(tensor: Tensor) -> bool:
 _for_each = ops.HyperMap()
 
 
-def _fallback(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor) -> None:
+def fallback_average(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor) -> None:
     if len(shadows) > 0:
         _for_each(partial(_average_one, nan_outside(SHARE, rate)), tuple(shadows), tuple(params))
 

@@ -23,7 +23,7 @@ from mindspore_fused.ops._precision import (
 _for_each = ops.HyperMap()
 
 
-def _one_each(value: float | Tensor, count: int) -> tuple[Any, ...]:
+def one_each(value: float | Tensor, count: int) -> tuple[Any, ...]:
     if isinstance(value, Tensor) and value.size > 1:
         return tuple(ops.unstack(value))
     return _repeated(value, count)
@@ -43,7 +43,7 @@ def _for_each_tensor(rule: Any, adapt: Tensor, settings: tuple[Any, ...], *lists
         nan_outside(AMOUNT, amount) for amount in settings[:-2]
     ]
     trust, flags = (coefficient, epsilon, nan_outside(DIVISOR, settings[-2])), settings[-1]
-    own = [_one_each(setting, adapt.shape[0]) for setting in (adapt, lr, decay)]
+    own = [one_each(setting, adapt.shape[0]) for setting in (adapt, lr, decay)]
     one = partial(rule, momentum, dampening, trust, flags)
     return _for_each(one, *own, *[tuple(tensors) for tensors in lists])
 
@@ -58,19 +58,19 @@ def fallback_scale(adapt: Tensor, params: Any, grads: Any, *settings: Any) -> An
     return _for_each_tensor(_scale_one, adapt, settings, params, grads)
 
 
-def _norm(x: Tensor) -> Tensor:
+def norm(x: Tensor) -> Tensor:
     return ops.sqrt(total(x * x))
 
 
-def _scaled(
+def lars_gradient(
     trust: Any, flags: int, adapt: Tensor, lr: Any, decay: Any, w: Tensor, grad: Tensor
 ) -> Tensor:
     zero, one, lr, decay, coefficient, epsilon, loss_scale = [
         scalar_as(number, w.dtype) for number in (0.0, 1.0, lr, decay, *trust)
     ]
     g = cast(grad, w.dtype) / loss_scale
-    decayed, w_norm = g + decay * w, _norm(w)
-    g_norm = _norm(decayed if flags & DECAY_IN_NORM else g)
+    decayed, w_norm = g + decay * w, norm(w)
+    g_norm = norm(decayed if flags & DECAY_IN_NORM else g)
     divisor = (g_norm if flags & DECAY_IN_NORM else g_norm + decay * w_norm) + epsilon
     ratio = ops.select(divisor == 0, zero, coefficient * w_norm / divisor)
     if flags & SKIP_ZERO_NORM:
@@ -94,7 +94,7 @@ def _scale_one(
     if is_empty(param):
         return grad
     w = cast(param, compute_dtype(param, grad))
-    return cast(_scaled(trust, flags, adapt, lr, decay, w, grad), grad.dtype)
+    return cast(lars_gradient(trust, flags, adapt, lr, decay, w, grad), grad.dtype)
 
 
 def _step_one(
@@ -114,7 +114,7 @@ def _step_one(
     dtype = compute_dtype(param, grad, velocity)
     momentum, dampening = scalar_as(momentum, dtype), scalar_as(dampening, dtype)
     w = cast(param, dtype)
-    g = _scaled(trust, flags, adapt, lr, decay, w, grad)
+    g = lars_gradient(trust, flags, adapt, lr, decay, w, grad)
     v = cast(velocity, dtype) * momentum + g * (1 - dampening)
     assign(velocity, v)
     assign(param, w - scalar_as(lr, dtype) * (g + v * momentum if flags & NESTEROV else v))

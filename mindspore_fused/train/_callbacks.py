@@ -48,10 +48,12 @@ class EMACallback(Callback):
     def __init__(self, ema: EMA) -> None:
         if not isinstance(ema, EMA):
             raise TypeError(f"ema must be a mindspore_fused.nn.EMA, not {type(ema).__name__}")
+        ema._require_unclaimed()
         self.ema = ema
         self._last_step = 0
 
     def on_train_begin(self, run_context: RunContext) -> None:
+        self.ema._require_unclaimed()
         network = run_value(run_context, "train_network")
         if network is None:
             return

@@ -167,8 +167,8 @@ class CosineScheduler(_Scheduler):
     ) -> None:
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(
-                f"optimizer must have param_groups, as mindspore_fused.nn.LARS has, and "
-                f"{type(optimizer).__name__} has none"
+                f"optimizer must have param_groups, and {type(optimizer).__name__} has none. Wrap "
+                "it: mindspore_fused.nn.FusedOptimizer(optimizer)"
             )
         if overwrite and final_value is None:
             raise ValueError("overwrite needs a final_value")

@@ -31,7 +31,8 @@ class StepWatcher:
         self._trusted = [c for o, c in counters.items() if c is not None and _is_stock(o)]
         self._witnesses = [w for trained in optimizers.values() for w in _sample(trained)]
         self.can_count = len(self._trusted) == len(optimizers) > 0
-        self._never_skips = self.can_count and type(network) is nn.TrainOneStepCell
+        skips = any(getattr(optimizer, "skip_nonfinite", False) for optimizer in optimizers)
+        self._never_skips = self.can_count and type(network) is nn.TrainOneStepCell and not skips
         self._before: tuple[list[int], int | None] | None = None
 
     def steps_taken(self) -> int:

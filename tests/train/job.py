@@ -7,7 +7,7 @@ from pathlib import Path
 
 import mindspore as ms
 import numpy as np
-from mindspore import communication, nn
+from mindspore import communication, mint, nn
 
 import mindspore_fused as msf
 
@@ -38,6 +38,12 @@ def model_for(net):
     return ms.Model(net, loss_fn, lars)
 
 
+def fused_adamw(net):
+    adamw = mint.optim.AdamW(net.trainable_params(), 0.01, eps=1e-4)
+    ema = msf.nn.EMA(net, 0.8, update_after_step=1, update_every=1)
+    return msf.nn.FusedOptimizer(adamw, clip_norm=0.5, ema=ema, skip_nonfinite=True)
+
+
 class Kill(ms.Callback):
     def __init__(self, step):
         self.step = step
@@ -60,9 +66,21 @@ def train(directory, epochs, start_epoch=0, kill_at=None, rank=0, workers=1, **o
     return net, callback
 
 
-def outcome(net, callback):
+def train_fused(directory, epochs, start_epoch=0, kill_at=None, rank=0, workers=1):
+    """With no callback of ours. Returns what `outcome` takes."""
+    net = network()
+    fused = fused_adamw(net)
+    model = ms.Model(net, loss_fn, fused)
+    if start_epoch:
+        ms.load_checkpoint(f"{directory}/job-{start_epoch}_4.ckpt", model.train_network)
+    saver = ms.ModelCheckpoint("job", str(directory), ms.CheckpointConfig(4))
+    model.train(epochs, dataset(8, rank, workers), [saver, Kill(kill_at)], initial_epoch=start_epoch)
+    return net, fused
+
+
+def outcome(net, averaging):
     """Every weight and shadow in one vector."""
-    tensors = [*net.get_parameters(), *callback.ema.averaged_state().values()]
+    tensors = [*net.get_parameters(), *averaging.ema.averaged_state().values()]
     return np.concatenate([t.asnumpy().ravel() for t in tensors])
 
 
@@ -71,6 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("directory", type=Path)
     parser.add_argument("--kill-at", type=int)
     parser.add_argument("--data-parallel", action="store_true")
+    parser.add_argument("--fused", action="store_true")
     args = parser.parse_args()
     ms.set_context(mode=ms.GRAPH_MODE)
     rank, workers = 0, 1
@@ -78,5 +97,5 @@ if __name__ == "__main__":
         communication.init()
         ms.set_auto_parallel_context(parallel_mode="data_parallel", gradients_mean=True)
         rank, workers = communication.get_rank(), communication.get_group_size()
-    ended = train(args.directory / f"rank{rank}", 4, 0, args.kill_at, rank, workers)
+    ended = (train_fused if args.fused else train)(args.directory / f"rank{rank}", 4, 0, args.kill_at, rank, workers)
     np.save(args.directory / f"outcome{rank}.npy", outcome(*ended))

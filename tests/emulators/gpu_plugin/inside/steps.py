@@ -16,7 +16,8 @@ from mindspore_fused._catalog.ema import EMA_UPDATE
 from mindspore_fused._runtime import Kernel
 from tests import reference
 from tests.emulators.gpu_plugin import device as gpu
-from tests.numeric import assert_close, exact, normal, parameter, tensor
+from tests.nn import optimizers
+from tests.numeric import assert_all_close, assert_close, exact, normal, parameter, tensor
 
 STEPS, WARM_UP = 2000, 5
 # MindSpore frees its records of eager calls some 3 MB at a time. A kept graph takes 50 kB or more.
@@ -179,6 +180,42 @@ OPTIMIZERS = {
 def test_lars_over_any_fused_optimizer(name):
     lars, grads = msf.nn.LARS(OPTIMIZERS[name](weights(), weights())), (normal(RNG, 40),) * 2
     assert_never_waits(lambda _: lars(grads), "LarsUpdate")
+
+
+@pytest.mark.parametrize("name", optimizers.CASES)
+def test_fused_optimizer_with_all_that_it_can_do(name):
+    fused = optimizers.in_full(name, optimizers.model(), ignore_names=["bias"])
+    schedule = msf.train.CosineScheduler(fused, 0, STEPS, "lr", final_value=0.0)
+    grads = optimizers.scaled(name, optimizers.gradients(1)[0])
+
+    def step(_):
+        schedule.step()
+        fused(grads)
+        return fused.grad_norm, fused.was_skipped
+
+    assert_never_waits(step, optimizers.CASES[name].kernel + "Ema")
+
+
+@pytest.mark.parametrize("warmup", ["power", "exponential"])
+def test_fused_optimizer_with_each_warmup(warmup):
+    model = optimizers.model()
+    ema, grads = msf.nn.EMA(model, warmup=warmup), optimizers.gradients(1)[0]
+    fused = msf.nn.FusedOptimizer(optimizers.built("SGD", model), ema=ema, skip_nonfinite=True)
+    assert_never_waits(lambda _: fused(optimizers.scaled("SGD", grads)), "MomentumStepEma")
+
+
+def test_fused_optimizer_gives_float64s_values():
+    """With no setting that MindSpore's own kernels would have to compute."""
+    model, weights = optimizers.model(), exact(optimizers.model().trainable_params())
+    settings = optimizers.RATES[0], optimizers.BETA1, optimizers.BETA2, optimizers.EPSILON
+    adam = nn.AdamWeightDecay(model.trainable_params(), *settings, optimizers.DECAYS[0])
+    fused = msf.nn.FusedOptimizer(adam, ema=optimizers.ema_of(model))
+    want = optimizers.Float64("AdamWeightDecay", weights, clips=False)
+    with gpu.running("AdamStepEma"):
+        for grads in optimizers.gradients(8):
+            fused(tuple(map(tensor, grads)))
+            want.step(grads, optimizers.RATES[:1] * 3, optimizers.DECAYS[:1] * 3)
+    assert_all_close([*model.trainable_params(), *fused.ema.ema_params], want.weights + want.shadows)
 
 
 def test_tensor_and_listed_settings():

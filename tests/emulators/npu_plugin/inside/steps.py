@@ -10,6 +10,7 @@ from mindspore import nn
 import mindspore_fused as msf
 from tests import reference
 from tests.emulators.npu_plugin import device as npu
+from tests.nn import optimizers
 from tests.numeric import assert_close, exact, normal, parameter
 
 STEPS = 20
@@ -68,6 +69,15 @@ def test_lars(compiled):
     for _ in range(STEPS + 1):
         want = reference.lars(want[0], exact(grad), want[1], 0.5, weight_decay=0.1)
     assert_close(weight, want[0])
+
+
+@pytest.mark.parametrize("compiled", [lambda function: function, ms.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("name", ["mint.AdamW", "Lamb", "SGD"])
+def test_fused_optimizer_stays_on_the_device(compiled, name):
+    step = compiled(optimizers.step_of(optimizers.in_full(name, optimizers.model())))
+    grads = [g.move_to("Ascend") for g in optimizers.scaled(name, optimizers.gradients(1)[0])]
+    events = later_events(lambda _: step(*grads), optimizers.CASES[name].kernel + "Ema")
+    assert (events["download"], events["wait"]) == (0, 0)
 
 
 def test_lars_over_sgd_clears_the_marks_of_its_first_step():

@@ -1,0 +1,83 @@
+"""The groups of `mint.optim` and `experimental.optim`: dicts, which anyone may change at any time."""
+
+from __future__ import annotations
+
+from collections import UserDict
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn
+
+from mindspore_fused.nn._param_groups import Rates
+from mindspore_fused.nn._state import state, write, write_all
+from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._copy import copy_into
+from mindspore_fused.ops._numbers import as_number
+
+
+def refuse_options(optimizer: nn.Cell, **options: Any) -> None:
+    for name, is_on in options.items():
+        if is_on:
+            raise ValueError(f"FusedOptimizer does not cover {type(optimizer).__name__}'s {name}")
+
+
+@ms.jit_class
+class DictSettings:
+    """The dicts' numbers as Parameters, with a value for each tensor, which a graph can follow."""
+
+    def __init__(self, optimizer: nn.Cell) -> None:
+        self._optimizer, self._seen = optimizer, []
+        self._sizes = [len(group["params"]) for group in optimizer.param_groups]
+        own_rates = zip(optimizer.lrs, self._sizes)
+        self.rates = Rates([lr for lr, size in own_rates for _ in range(size)], is_dynamic=False)
+        first, zeros = optimizer.parameters[0].name, np.zeros(sum(self._sizes), np.float32)
+        names = ("decay", "epsilon", "rate1", "rate2", "log_beta1", "log_beta2")
+        self._all = [state(f"fused_{name}.{first}", zeros) for name in names]
+        self.decay, self.epsilon, self.rate1, self.rate2, self.log_beta1, self.log_beta2 = self._all
+        self.refresh()
+
+    def refresh(self) -> None:
+        groups = self._optimizer.param_groups
+        if len(groups) != len(self._sizes):
+            raise RuntimeError("a group was added or removed: build the optimizer with all of them")
+        for group, own in zip(groups, self._optimizer.lrs):
+            refuse_options(self._optimizer, amsgrad=group["amsgrad"], maximize=group["maximize"])
+            if not isinstance(group["lr"], Tensor):
+                write(own, check.number("lr", group["lr"]))
+            elif group["lr"] is not own:
+                copy_into((own,), (group["lr"].reshape(()),))
+        given = [_checked(group["weight_decay"], group["eps"], *group["betas"]) for group in groups]
+        if given != self._seen:
+            decay, epsilon, *betas = np.repeat(given, self._sizes, axis=0).T
+            with np.errstate(divide="ignore"):
+                write_all(self._all, [decay, epsilon, *np.subtract(1, betas), *np.log(betas)])
+            self._seen = given
+
+
+def _checked(weight_decay: Any, eps: Any, *betas: Any) -> tuple[float, ...]:
+    shares = [check.share("betas", as_number(beta)) for beta in betas]
+    if len(shares) != 2 or 1 in shares:
+        raise ValueError(f"betas must be two numbers below 1, not {betas}")
+    decay = check.number("weight_decay", as_number(weight_decay))
+    return decay, check.number("eps", as_number(eps)), *shares
+
+
+class DictGroup(UserDict):
+    """A view of one of the dicts. What is set through it reaches a step that is already compiled."""
+
+    def __init__(self, group: dict[str, Any], settings: DictSettings) -> None:
+        self.data, self._settings = group, settings
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        before = self.data.copy()
+        if key == "lr" and isinstance(before[key], ms.Parameter):
+            if value is not before[key]:  # Stock's schedulers need it to stay a Parameter.
+                write(before[key], check.number(key, as_number(value)))
+            return
+        self.data[key] = value
+        try:
+            self._settings.refresh()
+        except (TypeError, ValueError):
+            self.data.update(before)
+            raise

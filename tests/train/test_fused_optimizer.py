@@ -1,0 +1,67 @@
+"""FusedOptimizer under MindSpore's train cells and `Model.train`."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import mint, nn
+
+import mindspore_fused as msf
+from tests.backends import BEST_CPU
+from tests.numeric import assert_all_close, exact
+from tests.train import job
+
+
+def outcome(net, fused):
+    return [*net.get_parameters(), *fused.ema.ema_params]
+
+
+def by_hand(batches):
+    net = job.network()
+    fused, loss = job.fused_adamw(net), nn.WithLossCell(net, job.loss_fn)
+    for batch in batches:
+        fused(ms.grad(loss, None, fused.parameters)(*batch))
+    return exact(outcome(net, fused))
+
+
+@pytest.fixture(scope="module")
+def one_epoch():
+    return by_hand(job.dataset().create_tuple_iterator(1))
+
+
+CELLS = {
+    "plain": nn.TrainOneStepCell,
+    "loss scale": lambda *both: nn.TrainOneStepWithLossScaleCell(
+        *both, nn.DynamicLossScaleUpdateCell(1024, 2, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_train_cells(one_epoch, mode, cell):
+    net = job.network()
+    fused = job.fused_adamw(net)
+    step = CELLS[cell](nn.WithLossCell(net, job.loss_fn), fused)
+    with BEST_CPU.running("AdamStepEma"):
+        for batch in job.dataset().create_tuple_iterator(1):
+            step(*batch)
+        assert_all_close(outcome(net, fused), one_epoch, arithmetic=1e-4)
+
+
+def test_model_train(one_epoch, mode):
+    net = job.network()
+    fused = job.fused_adamw(net)
+    with BEST_CPU.running("AdamStepEma"):
+        ms.Model(net, job.loss_fn, fused).train(1, job.dataset())
+        assert_all_close(outcome(net, fused), one_epoch, arithmetic=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", [mint.optim.AdamW, nn.Adam])
+def test_a_callback_leaves_out_the_steps_that_it_skips(mode, optimizer):
+    net, (x, y) = job.network(), job.arrays()
+    x[9, 0] = np.nan
+    data = ms.dataset.NumpySlicesDataset((x, y), shuffle=False).batch(8)
+    fused = msf.nn.FusedOptimizer(optimizer(net.trainable_params()), skip_nonfinite=True)
+    ema = msf.nn.EMA(net, update_every=1)
+    ms.Model(net, job.loss_fn, fused).train(1, data, [msf.train.EMACallback(ema)])
+    assert ema.step.asnumpy() == 3
+    assert all(np.isfinite(weight).all() for weight in exact(net.trainable_params()))
