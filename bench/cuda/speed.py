@@ -15,9 +15,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_device import TorchDevice
 
-from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog import SAMPLES, step
+from mindspore_fused._catalog._op import Size, list_shapes, passes_over_memory
 from mindspore_fused._catalog._sample import Sample
 from mindspore_fused._catalog.attention import KERNELS
+from mindspore_fused._catalog.global_norm import GLOBAL_NORM
 from mindspore_fused._probes import is_accepted, output_specs
 from mindspore_fused.benchmark import workloads
 from mindspore_fused.benchmark.workloads import Workload
@@ -52,27 +54,28 @@ class Row(NamedTuple):
     unit: str  # "GB" or "GFLOP".
 
 
-def _our_calls(device: TorchDevice, workload: Workload) -> tuple[list[Call], dict[str, Any]]:
-    """A launch for each of the workload's kernels, and their arguments by name."""
-    sample, rng = workload.sample, np.random.default_rng(0)
+def _our_calls(
+    device: TorchDevice, sample: Sample, dtype: str
+) -> tuple[list[Call], dict[str, Any]]:
+    """A launch for each of the sample's kernels, and their arguments by name."""
+    rng = np.random.default_rng(0)
     named: dict[str, list[Any]] = {}
     launches: list[Call] = []
 
     def new(slot: Any, spec: Any) -> Any:
         if spec and slot.argument.role == "tensor" and "float" in spec.dtype:
-            return torch.randn(spec.shape, dtype=getattr(torch, spec.dtype), device=device.name)
+            values = torch.randn(spec.shape, dtype=getattr(torch, spec.dtype), device=device.name)
+            return values.abs() if slot.name == "moments2" else values
         value = sample.value(slot, spec, rng)
         return device.put(value, spec.dtype) if isinstance(value, np.ndarray) else value
 
     for kernel in sample.kernels:
         slots = kernel.flat_inputs(sample.length)
         for slot in [slot for slot in slots if slot.name not in named]:
-            value = new(slot, sample.spec(kernel, slot, workload.dtype))
+            value = new(slot, sample.spec(kernel, slot, dtype))
             named.setdefault(slot.name, []).append(value)
         inputs = [named[slot.name][slot.member] for slot in slots]
-        launch, outputs = device.prepared(
-            kernel, inputs, output_specs(sample, kernel, workload.dtype)
-        )
+        launch, outputs = device.prepared(kernel, inputs, output_specs(sample, kernel, dtype))
         launch()  # A backward kernel reads what the forward one saved.
         launches.append(launch)
         named |= {name: [output] for name, output in zip(kernel.outputs, outputs)}
@@ -103,7 +106,7 @@ def _their_calls(workload: Workload, named: dict[str, Any]) -> tuple[Call | None
 
 
 def _rows_of(device: TorchDevice, workload: Workload) -> Iterator[Row]:
-    (forward, *backward), named = _our_calls(device, workload)
+    (forward, *backward), named = _our_calls(device, workload.sample, workload.dtype)
     their_forward, their_backward = _their_calls(workload, named)
     amount, unit = workload.work()
     yield Row(workload.name, forward, their_forward, amount, unit)
@@ -111,6 +114,23 @@ def _rows_of(device: TorchDevice, workload: Workload) -> Iterator[Row]:
         extra = workloads.in_full(workload).work()[0] - amount
         name = f"{workload.name}, backward alone"
         yield Row(name, lambda: [launch() for launch in backward], their_backward, extra, unit)
+
+
+def step_row(device: TorchDevice, size: Size, is_whole: bool) -> Row:
+    """The kernels of FusedOptimizer, without MindSpore's few scalar ops between them."""
+    shapes = list_shapes(size if device.name == "cuda" else (3, 8))
+    kernel = step.ADAM.with_ema if is_whole else step.ADAM.plain
+    (update,), named = _our_calls(device, step.adamw(kernel, shapes), "float32")
+    launches = [update]
+    if is_whole:
+        outputs = output_specs(Sample(GLOBAL_NORM, shapes=shapes), GLOBAL_NORM, "float32")
+        launches.insert(
+            0, device.prepared(GLOBAL_NORM, named["count"] + named["grads"], outputs)[0]
+        )
+    theirs = step.pytorch_step(torch, named["params"], named["grads"], named.get("shadows"))
+    moved, _ = passes_over_memory(10 if is_whole else 7)(shapes, 4, False)
+    name = step.timed_name(size, is_whole)
+    return Row(name, lambda: [launch() for launch in launches], theirs, moved, "GB")
 
 
 def _workloads() -> Iterator[Workload]:
@@ -178,6 +198,9 @@ class Table:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if is_flash else nullcontext():
             for row in _rows_of(self._device, workload):
                 self._print(row)
+
+    def add_step(self, size: Size, is_whole: bool) -> None:
+        self._print(step_row(self._device, size, is_whole))
 
     def _print(self, row: Row) -> None:
         if row.theirs:

@@ -17,6 +17,7 @@ from supervisor import BEGUN, FAILED, PASSED, TOTAL
 from torch_device import TorchDevice
 
 from mindspore_fused._catalog import SAMPLES
+from mindspore_fused._catalog.step import TIMED, timed_name
 from mindspore_fused._probes import Mismatch, is_accepted, probe
 
 Case = tuple[str, Callable[[], None]]
@@ -37,6 +38,8 @@ def timings(device: TorchDevice, ops: Sequence[str], dtypes: Sequence[str]) -> I
     table = speed.Table(device)
     for timed in speed.cases(device, ops, dtypes):
         yield timed.name, partial(table.add, timed)
+    for size, is_whole in TIMED if "step" in ops and "float32" in dtypes else ():
+        yield timed_name(size, is_whole), partial(table.add_step, size, is_whole)
 
 
 def main() -> None:

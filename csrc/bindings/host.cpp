@@ -37,7 +37,12 @@ std::vector<std::string> instruction_sets() {
 // Lays out Python arguments as MindSpore would for an aot op.
 class Call {
  public:
-  Call(size_t count, py::dict dtype_names) : dtype_names_(std::move(dtype_names)) {
+  Call(size_t count, py::dict dtype_names, const py::tuple& readers)
+      : shape_of_(readers[0]),
+        dtype_of_(readers[1]),
+        address_of_(readers[2]),
+        is_contiguous_(readers[3]),
+        dtype_names_(std::move(dtype_names)) {
     numbers_.reserve(count);  // params_ points into it.
   }
 
@@ -78,15 +83,22 @@ class Call {
     ranks_.push_back(static_cast<int>(rank));
   }
 
+  // Unlike reader(tensor), it builds no tuple of arguments.
+  static py::object read(const py::object& reader, py::handle tensor) {
+    PyObject* result = PyObject_CallOneArg(reader.ptr(), tensor.ptr());
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
   // The address is read anew at every call: set_data() and checkpoint loading move a Parameter.
   // data_ptr() also waits for the ops that MindSpore still has queued.
   bool add_tensor(py::handle tensor) {
-    const py::tuple shape = tensor.attr(shape_);
+    const py::tuple shape = read(shape_of_, tensor);
     bool empty = false;
     for (py::handle dim : shape) empty |= dims_.emplace_back(dim.cast<int64_t>()) == 0;
-    void* data = empty ? nullptr : PyLong_AsVoidPtr(tensor.attr(data_ptr_)().ptr());
-    add(data, dtype_name(tensor.attr(dtype_)), shape.size());
-    return empty || (data && tensor.attr(is_contiguous_)().cast<bool>());
+    void* data = empty ? nullptr : PyLong_AsVoidPtr(read(address_of_, tensor).ptr());
+    add(data, dtype_name(read(dtype_of_, tensor)), shape.size());
+    return empty || (data && read(is_contiguous_, tensor).cast<bool>());
   }
 
   // Hashing a MindSpore dtype is slow, and a list holds few distinct ones.
@@ -96,8 +108,7 @@ class Call {
     return entry->second.second.c_str();
   }
 
-  const py::str shape_{"shape"}, dtype_{"dtype"}, data_ptr_{"data_ptr"},
-      is_contiguous_{"is_contiguous"};
+  const py::object shape_of_, dtype_of_, address_of_, is_contiguous_;
   py::dict dtype_names_;
   std::unordered_map<PyObject*, std::pair<py::object, std::string>> seen_dtypes_;
   std::vector<Number> numbers_;
@@ -107,8 +118,9 @@ class Call {
   std::vector<int64_t> dims_;
 };
 
-std::optional<int> launch(uintptr_t entry, const py::tuple& args, py::dict dtype_names) {
-  Call call(args.size(), std::move(dtype_names));
+std::optional<int> launch(uintptr_t entry, const py::tuple& args, py::dict dtype_names,
+                          const py::tuple& readers) {
+  Call call(args.size(), std::move(dtype_names), readers);
   for (py::handle arg : args) {
     if (!call.add(arg)) return std::nullopt;
   }
@@ -136,7 +148,8 @@ PYBIND11_MODULE(_host, m) {
   m.def("instruction_sets", &msf::instruction_sets, "What this CPU can run, best first.");
   m.def("launch", &msf::launch,
         "Run the aot entry point at an address and return its status, or None, with nothing run, "
-        "if a tensor is strided or has no memory yet.");
+        "if a tensor is strided or has no memory yet. The readers give a tensor's shape, dtype and "
+        "address, and whether it is contiguous.");
   m.def("output_shapes", &msf::output_shapes,
         "Call the InferShape at an address, on the shapes of a call's tensors.");
   py::class_<msf::Block>(m, "Block", py::buffer_protocol(), "At least so many uninitialised bytes.")

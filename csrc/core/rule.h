@@ -67,7 +67,10 @@ MSF_RULE void set_to_root(V& x, const V& y) {
   if constexpr (sizeof(V) == sizeof(float)) {
     x = sqrtf(y);
   } else {
-    for (unsigned lane = 0; lane < sizeof(V) / sizeof(float); ++lane) x[lane] = sqrtf(y[lane]);
+    V roots = y;  // Indexing an operand itself would keep them all out of registers.
+    for (unsigned lane = 0; lane < sizeof(V) / sizeof(float); ++lane)
+      roots[lane] = sqrtf(roots[lane]);
+    x = roots;
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/multi_tensor.h"
 #include "cpu/memory.h"
+#include "cpu/output.h"
 #include "cpu/pool.h"
 
 namespace msf::cpu {
@@ -57,8 +58,9 @@ MSF_INLINE void sweep_as(const Rule rule, const Entry<N> entry, Keep keep) {
     return Span{own.data, kCommon == DType::None ? own.dtype : kCommon};
   };
   for_each_vector(entry.numel, [&](int64_t i, auto count) {
-    Vec values[Rule::kCount] = {};
+    Vec values[Rule::kCount];
     for_each_operand(operands, [&](auto operand) {
+      values[operand] = Vec{};
       if (!Rule::allows(kRead, operand) || !rule.uses(operand)) return;
       if (kPrefetches) prefetch((span(operand) + i).data);
       values[operand] = load(span(operand), i, count);
@@ -87,13 +89,18 @@ MSF_INLINE void sweep(const Rule rule, const Entry<N> entry, Keep keep) {
   sweep_as<kPrefetches, DType::None>(rule, entry, keep);
 }
 
+// What a rule writes without reading is one Output of `list_numel` elements.
 template <class Rule, int N>
-__attribute__((flatten)) void update_entry(const Rule rule, const Entry<N> entry) {
+__attribute__((flatten)) void update_entry(const Rule rule, const Entry<N> entry,
+                                           int64_t list_numel) {
+  const auto keep = [&](auto operand, Vec values, Span span, int64_t i, auto count) {
+    if (!Rule::allows(kWritten, operand)) return;
+    if (Rule::allows(kRead, operand) || span.dtype != DType::F32)
+      return store(span, i, values, count);
+    Output(span.as<float>(), 1, list_numel).put(i, values, count);
+  };
   // On two tensors a rule is too short to gain from prefetching.
-  sweep<(Rule::kCount > 2)>(rule, entry,
-                            [](auto operand, Vec values, Span span, int64_t i, auto count) {
-                              if (Rule::allows(kWritten, operand)) store(span, i, values, count);
-                            });
+  sweep<(Rule::kCount > 2)>(rule, entry, keep);
 }
 
 template <class Rule>
@@ -133,6 +140,7 @@ class Chunks {
         part.numel = std::min(kChunkSize, part.numel - begin);
         chunks_.push_back({tensor, part});
         in_task += part.numel;
+        numel_ += part.numel;
       }
     }
     task_starts_.push_back(chunks_.size());
@@ -156,9 +164,10 @@ class Chunks {
   // of squares ends, because that part is still in the caches.
   template <class Rule, class... Settings>
   void update(const Settings&... settings) const {
-    in_parallel([&](int64_t, int64_t tensor,
-                    const Entry<N>& part) { update_entry(Rule(tensor, settings...), part); },
-                /*from_the_end=*/true);
+    const auto body = [&](int64_t, int64_t tensor, const Entry<N>& part) {
+      update_entry(Rule(tensor, settings...), part, numel_);
+    };
+    in_parallel(body, /*from_the_end=*/true);
   }
 
   // Stores nothing, and returns for each entry the sums of the squares of what the rule leaves.
@@ -183,7 +192,7 @@ class Chunks {
     Entry<N> part;
   };
 
-  int64_t first_, end_;
+  int64_t first_, end_, numel_ = 0;
   std::vector<Chunk> chunks_;
   std::vector<int64_t> task_starts_;
 };

@@ -1,4 +1,4 @@
-"""The steps of `nn.FusedOptimizer`, which are not public. csrc/core/step_rule.h has the formulas."""
+"""The steps that only `nn.FusedOptimizer` calls. csrc/core/step_rule.h has the formulas."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 from mindspore_fused._catalog._meaning import Array
+from mindspore_fused._catalog._op import Size
 from mindspore_fused._catalog._sample import SMALL_LIST, Sample, Samples, list_samples
 from mindspore_fused._catalog._signature import (
     Argument,
@@ -18,6 +19,7 @@ from mindspore_fused._catalog._signature import (
     Integer,
     PerTensor,
     Scalar,
+    Shape,
     Signature,
     Updated,
     Workspace,
@@ -147,3 +149,35 @@ _LISTS = list_samples(
 )
 SAMPLES = Samples(_LISTS.variants, _LISTS.edges, _LISTS.large, [_LISTS.huge[0].but(ADAM.with_ema)])
 OPS = ()
+
+# What bench/ times: AdamW at its defaults, alone or between clipping to 1 and an EMA.
+EMA_RATE = 0.01
+TIMED: list[tuple[Size, bool]] = [("resnet50", False), ("resnet50", True), ((700, 1500), True)]
+
+
+def timed_name(size: Size, is_whole: bool) -> str:
+    tensors = size if isinstance(size, str) else "x".join(map(str, size))
+    return f"{'clipping, AdamW and EMA' if is_whole else 'AdamW'} {tensors}"
+
+
+def adamw(kernel: Signature, shapes: list[Shape]) -> Sample:
+    """As FusedOptimizer gives them, late in a run."""
+    each = {"decoupled_decay": (0.01,), "rate1": (0.1,), "rate2": (0.001,), "epsilon": (1e-8,)}
+    shared = {"lr": 0.001, "weight_decay": 0.0, "ema_rate": EMA_RATE}
+    return _PLAIN.but(kernel, shapes=shapes, correction=(1.0,), **each, **shared)
+
+
+def pytorch_step(torch: Any, params: Any, grads: Any, shadows: Any = None) -> Callable[[], None]:
+    """With shadows, it also clips and averages."""
+    adamw = torch.optim.AdamW(params, fused=True)
+    for param, grad in zip(params, grads):
+        param.grad = grad
+
+    def step() -> None:
+        if shadows:
+            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        adamw.step()
+        if shadows:
+            torch._foreach_lerp_(shadows, params, EMA_RATE)
+
+    return step

@@ -39,8 +39,10 @@ from mindspore_fused._runtime.staging import (
     RunTimeValue,
     TensorSpec,
     compiling,
+    distinct_dtypes,
     is_eager,
     shape_check,
+    shapes_of,
     staged,
 )
 from mindspore_fused._runtime.stock import has_bfloat16, has_copy_in_place, has_leaky_sum
@@ -70,6 +72,7 @@ __all__ = [
     "count_of",
     "dispatch",
     "dispatch_lists",
+    "distinct_dtypes",
     "explain",
     "extent",
     "forget_graphs",
@@ -94,6 +97,7 @@ __all__ = [
     "precision_flags",
     "set_class",
     "shape_check",
+    "shapes_of",
     "share_forward_hooks",
     "staged",
     "takes_vendors",

@@ -18,6 +18,7 @@ from mindspore_fused._runtime.first_use import FirstUse
 from mindspore_fused._runtime.kernel import Kernel, Op
 from mindspore_fused._runtime.libraries import open_kernels
 from mindspore_fused._runtime.probe_device import ProbeDevice
+from mindspore_fused._runtime.staging import distinct_dtypes
 from mindspore_fused._runtime.targets import require_writable
 
 ROUNDING_ALONE = "compute_dtype rounds the factors first, which costs time here and saves none"
@@ -86,9 +87,7 @@ class Backend(ABC):
         """Why this backend cannot run `kernel` on these tensors, if it cannot."""
         if not self.has(kernel.name):
             return f"{self.name} has no {kernel.name} kernel"
-        # Hashing a dtype is slow, and a long list holds few distinct ones.
-        distinct = {id(dtype): dtype for dtype in [t.dtype for t in tensors if t is not None]}
-        dtypes = {NAMES[dtype] for dtype in distinct.values()}
+        dtypes = {NAMES[dtype] for dtype in distinct_dtypes(tensors)}
         if "float64" in dtypes:
             return "the kernels compute in float32, and an argument is float64"
         if self.has(f"{kernel.name}Refusal"):

@@ -149,19 +149,29 @@ def _explanation(kernel: Kernel, decision: Backend | Vendor | str, is_narrow: bo
     return Explanation(name, f"{reason}; {rounding}" if is_narrow else reason)
 
 
-def choose(kernel: Kernel, tensors: Sequence[Any], is_narrow: bool = False) -> Choice:
-    """What runs `kernel` on these tensors, which are in its order. For staged code."""
+def choose(
+    kernel: Kernel,
+    tensors: Sequence[Any],
+    is_narrow: bool = False,
+    deciding: Sequence[Any] | None = None,
+) -> Choice:
+    """What runs `kernel` on these tensors, which are in its order. For staged code.
+
+    A caller that knows the others to be initialised and like these may name the `deciding` ones.
+    Each look at thousands of tensors costs milliseconds.
+    """
+    deciding = tensors if deciding is None else deciding
     if kernel.writes and is_tracing():
         raise RuntimeError(
             'a trace would run this update twice: use capture_mode="ast", the default'
         )
-    decision = _decide(kernel, tensors)
+    decision = _decide(kernel, deciding)
     if _dry_run.is_active:
         return partial(_stop, _explanation(kernel, decision, is_narrow))
     if isinstance(decision, Backend):
         if not is_eager():
             return symbol_for(decision.bind_compiled(kernel, tensors))
-        _run_initializers(tensors)
+        _run_initializers(deciding)
         return decision.bind_eager(kernel)
     if isinstance(decision, Vendor):
         return partial(without_amp, decision.run) if is_eager() else symbol_for(decision.run)

@@ -22,8 +22,10 @@ from mindspore_fused._runtime.autograd import is_differentiating, record
 from mindspore_fused._runtime.dtypes import NAMES
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op
 from mindspore_fused._runtime.libraries import host
+from mindspore_fused._runtime.private_apis import address_of, dtype_of, is_contiguous, shape_of
 
 _ERRORS = {1: ValueError, 2: MemoryError}  # By Status, in csrc/core/aot.h.
+_READERS = (shape_of, dtype_of, address_of, is_contiguous)
 
 Shape = tuple[int, ...]
 
@@ -102,7 +104,7 @@ class DirectCall:
 
     def _status(self, arguments: tuple[Any, ...]) -> int | None:
         with eager_lock.lock:
-            status: int | None = host().launch(self._entry, arguments, NAMES)
+            status: int | None = host().launch(self._entry, arguments, NAMES, _READERS)
         return status
 
     def _result(self, status: int | None, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:

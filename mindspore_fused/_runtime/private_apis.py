@@ -25,8 +25,11 @@ NO_MIXED_PRECISION = _find("_c_expression:MixedPrecisionType.NOTSET")
 # Whether a view has gaps or an offset. `is_contiguous` misses the offset.
 is_strided_or_offset = _find("common.tensor:Tensor._need_contiguous")
 
-# `data_ptr` without its wrapper, which is most of its cost on a list of thousands.
-address_of = _find("common.tensor:Tensor._data_ptr")
+# A Tensor's members without their wrappers, which are most of their cost on a list of thousands.
+address_of = _find("common.tensor:TensorPy_._data_ptr")
+shape_of = _find("common.tensor:Tensor._shape").__get__
+dtype_of = _find("common.tensor:Tensor._dtype").__get__
+is_contiguous = _find("common.tensor:TensorPy_.is_contiguous")
 
 # Says whether a trace is recording, which would run an update twice.
 jit_context = _find("ops.primitive:jit_context")

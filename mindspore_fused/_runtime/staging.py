@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar, cast
 
 from mindspore import jit_class, ops
 
-from mindspore_fused._runtime.private_apis import NumberType, RefType, TensorType, primexpr
+from mindspore_fused._runtime.private_apis import (
+    NumberType,
+    RefType,
+    TensorType,
+    dtype_of,
+    primexpr,
+    shape_of,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -109,3 +116,16 @@ def shape_check(function: Function) -> Function:
 @staged
 def is_eager() -> bool:
     return not _compiler.is_running
+
+
+def distinct_dtypes(tensors: Sequence[Any]) -> list[Any]:
+    """Of Tensors or TensorSpecs, for staged code. It leaves out None."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    dtypes = [t.dtype for t in present] if _compiler.is_running else list(map(dtype_of, present))
+    # Hashing a dtype is slow, and a long list holds few distinct ones.
+    return list(dict(zip(map(id, dtypes), dtypes)).values())
+
+
+def shapes_of(tensors: Sequence[Any]) -> list[tuple[int, ...]]:
+    """Likewise."""
+    return [t.shape for t in tensors] if _compiler.is_running else list(map(shape_of, tensors))

@@ -1,4 +1,4 @@
-"""The groups of `mint.optim` and `experimental.optim`: dicts, which anyone may change at any time."""
+"""The groups of `mint.optim` and `experimental.optim`: dicts, which may change at any time."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _checked(weight_decay: Any, eps: Any, *betas: Any) -> tuple[float, ...]:
 
 
 class DictGroup(UserDict):
-    """A view of one of the dicts. What is set through it reaches a step that is already compiled."""
+    """A view of one of the dicts. What is set through it also reaches a compiled step."""
 
     def __init__(self, group: dict[str, Any], settings: DictSettings) -> None:
         self.data, self._settings = group, settings

@@ -41,7 +41,9 @@ _UPDATED_TWICE = (
     "a FusedOptimizer updates this EMA in its step, so update() or an EMACallback would do it "
     "twice. Leave that out, or the optimizer's ema argument"
 )
-_TAKEN_OVER = "this optimizer's EMA has since been given to another FusedOptimizer, which updates it"
+_TAKEN_OVER = (
+    "this optimizer's EMA has since been given to another FusedOptimizer, which updates it"
+)
 
 
 class EMA(FullPrecision, nn.Cell):

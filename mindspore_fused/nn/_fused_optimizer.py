@@ -13,6 +13,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore_fused._runtime import (
     adopt_members,
     compiling,
+    distinct_dtypes,
     is_eager,
     leaf_for_rewriting,
     staged,
@@ -111,14 +112,19 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
         grad_scale, is_taken = self._measure(gradients)
         settings = (grad_scale, where(is_taken, 1.0, 0.0), *self._method.settings(is_taken))
         if self.ema is None:
-            self._unaveraged.step(gradients, settings, 0.0)
+            self._step_parts(gradients, settings, 0.0)
         else:
             step, phase, acts, rate = self.ema._advance(is_taken)
-            self._averaged.step(gradients, settings, rate)
-            self._unaveraged.step(gradients, settings, rate)
+            self._step_parts(gradients, settings, as_setting(rate))
             self.ema._finish(self._other_pairs, step, phase, acts, rate)
         self._method.count(is_taken)
         return self._successes
+
+    def _step_parts(self, gradients: Sequence[Tensor], settings: Any, ema_rate: Any) -> None:
+        if self._averaged is not None:
+            self._averaged.step(gradients, settings, ema_rate)
+        if self._unaveraged is not None:
+            self._unaveraged.step(gradients, settings, 0.0)
 
     def _measure(self, gradients: Sequence[Tensor]) -> tuple[Any, Any]:
         """What the gradients are multiplied by, and whether the step is taken."""
@@ -132,7 +138,9 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
             return unscale, is_taken
         # A NaN norm gives NaN, as in clip_by_global_norm, so that a diverged step stays visible.
         is_within = norm <= self._clip_norm
-        return unscale * where(is_within, 1.0, self._clip_norm / where(is_within, 1.0, norm)), is_taken
+        return unscale * where(
+            is_within, 1.0, self._clip_norm / where(is_within, 1.0, norm)
+        ), is_taken
 
 
 def _copied(norm: Tensor) -> Tensor:
@@ -144,13 +152,13 @@ def _is_not_finite(norm: Tensor) -> Tensor:
 
 
 def _require_float32(weights: Sequence[Parameter]) -> None:
-    for weight in weights:
-        if weight.dtype is not ms.float32 and weight.dtype != ms.float32:
-            raise TypeError(
-                f"FusedOptimizer needs float32 weights, and {weight.name} is {weight.dtype}. In 16 "
-                "bits small updates would vanish: keep the weights in float32, and compute in 16 "
-                "bits with mindspore.amp or to_float"
-            )
+    if distinct_dtypes(weights) != [ms.float32]:
+        other = next(weight for weight in weights if weight.dtype != ms.float32)
+        raise TypeError(
+            f"FusedOptimizer needs float32 weights, and {other.name} is {other.dtype}. In 16 bits "
+            "small updates would vanish: keep the weights in float32, and compute in 16 bits with "
+            "mindspore.amp or to_float"
+        )
 
 
 def _require_ema_of(weights: Sequence[Parameter], ema: Any) -> None:
@@ -173,7 +181,7 @@ class _Part:
 
     def __init__(self, method: Method, weights: Any, places: Sequence[int], shadows: Any) -> None:
         self.kernel, self.places, self.shadows = method.kernel, tuple(places), tuple(shadows)
-        self.is_empty, self.is_whole = not places, len(places) == len(weights)
+        self.is_whole = len(places) == len(weights)
         lists = (weights, *method.state)
         if not self.is_whole:
             lists = tuple(tuple(tensors[i] for i in places) for tensors in lists)
@@ -181,13 +189,11 @@ class _Part:
         self.weights, self.state = lists[0], lists[1:]
 
     def step(self, gradients: Sequence[Tensor], settings: tuple[Any, ...], ema_rate: Any) -> None:
-        if self.is_empty:
-            return
         if not self.is_whole:
             gradients = _for_each(partial(_item, tuple(gradients)), self.places)
         own = tuple([self._own(setting) for setting in settings])
         lists = (self.weights, gradients, *self.state)
-        take_step(self.kernel, lists, own, self.shadows, as_setting(ema_rate))
+        take_step(self.kernel, lists, own, self.shadows, ema_rate)
 
     def _own(self, setting: Any) -> Any:
         if isinstance(setting, int):  # Flags.
@@ -200,13 +206,12 @@ class _Part:
 
 @staged
 def _prepare(fused: FusedOptimizer, gradients: Any) -> bool:
-    """Checks all that can be checked before a write, and leaves the lists where a graph reads them."""
+    """Checks before anything is written, and leaves the lists where a graph reads them."""
     require_whole_weights("FusedOptimizer")
     method, weights, ema = fused._method, fused._weights, fused.ema
     check.require_some_floats("gradients", gradients)
     check.require_same_shapes("gradients", gradients, "parameters", weights)
-    _require_float32(weights)
-    if any(gradient.dtype is ms.float64 for gradient in gradients):
+    if ms.float64 in distinct_dtypes(gradients):
         raise TypeError("gradients must be float32, float16 or bfloat16, not float64")
     shadows, others = [None] * len(weights), ()
     if ema is not None:
@@ -215,11 +220,14 @@ def _prepare(fused: FusedOptimizer, gradients: Any) -> bool:
     averaged = [i for i, shadow in enumerate(shadows) if shadow is not None]
     unaveraged = [i for i, shadow in enumerate(shadows) if shadow is None]
     with compiling(False):
+        _require_float32(weights)
         method.refresh()
         hold(
             fused,
-            _averaged=_Part(method, weights, averaged, [shadows[i] for i in averaged]),
-            _unaveraged=_Part(method, weights, unaveraged, ()),
+            _averaged=_Part(method, weights, averaged, [shadows[i] for i in averaged])
+            if averaged
+            else None,
+            _unaveraged=_Part(method, weights, unaveraged, ()) if unaveraged else None,
             _other_pairs=others,
         )
     return True

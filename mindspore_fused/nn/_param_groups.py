@@ -17,7 +17,7 @@ from mindspore_fused.ops import _checks as check
 
 @ms.jit_class
 class Rates:
-    """One learning rate, or one per tensor. It evaluates a group's once, and stock for each tensor."""
+    """One learning rate, or one per tensor. Unlike stock, it evaluates a group's only once."""
 
     def __init__(self, rates: Sequence[Any], is_dynamic: bool) -> None:
         distinct = {id(rate): rate for rate in rates}

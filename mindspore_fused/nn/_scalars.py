@@ -60,7 +60,7 @@ def _as_tensor(x: Any) -> Tensor:
 
 
 def add(a: Any, b: Any) -> Any:
-    return ops.add(a, b) if isinstance(a, Tensor) or isinstance(b, Tensor) else a + b  # noqa: SIM101
+    return ops.add(a, b) if isinstance(a, Tensor) or isinstance(b, Tensor) else a + b
 
 
 def real(count: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Stock's SGD does not dampen its first step, and marks that it is yet to come by ones in `stat`."""
+"""Stock's SGD does not dampen its first step, which ones in `stat` mark as yet to come."""
 
 from __future__ import annotations
 
@@ -29,4 +29,6 @@ class SgdStart:
             copy_into(self.marks, self.velocities, clears)  # Which are still zero then.
         if self.dampening == 0:
             return 0.0
-        return as_setting(where(is_first > 0, 0.0, where(read(self.momentum) > 0, self.dampening, 0.0)))
+        return as_setting(
+            where(is_first > 0, 0.0, where(read(self.momentum) > 0, self.dampening, 0.0))
+        )

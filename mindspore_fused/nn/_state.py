@@ -98,7 +98,7 @@ def write_all(parameters: Sequence[Parameter], values: Sequence[Any]) -> None:
     states = [(p, array) for p, array in zip(parameters, arrays) if is_state(p)]
     for parameter, _ in states:
         parameter.on_host = None  # In case the copy is interrupted.
-    copy_into(parameters, [Tensor(array) for array in arrays])
+    copy_into(parameters, [Tensor.from_numpy(array) for array in arrays])
     for parameter, array in states:
         parameter.on_host = array
 

@@ -114,7 +114,7 @@ class _Lamb(_AdamWeightDecay):
 
 
 class _Adam(_AdamWeightDecay):
-    """It keeps the powers of its betas, adds the decay to the gradient, and leaves `epsilon` alone."""
+    """It keeps its betas' powers, adds the decay to the gradient, and leaves `epsilon` alone."""
 
     def __init__(self, optimizer: nn.Adam) -> None:
         options = ("use_amsgrad", "use_nesterov", "use_lazy", "use_offload")
@@ -171,7 +171,10 @@ class _Lars(_Momentum):
         self.trust = lars._coefficient, lars._epsilon
 
     def settings(self, is_taken: Any) -> tuple[Any, ...]:
-        lr, decay = self.rates.at(self.counter), read(self.decay.at(self.counter)) * read(self.adapt)
+        lr, decay = (
+            self.rates.at(self.counter),
+            read(self.decay.at(self.counter)) * read(self.adapt),
+        )
         momentum = (self.momentum, self.dampening(is_taken), self.flags)
         return (lr, decay, *momentum, self.adapt, *self.trust)
 

@@ -13,10 +13,12 @@ import numpy as np
 from mindspore_fused._runtime import (
     RunTimeValue,
     TensorSpec,
+    distinct_dtypes,
     is_eager,
     is_on_cpu,
     is_tracing,
     shape_check,
+    shapes_of,
 )
 
 FLOATS = (ms.float32, ms.float16, ms.bfloat16, ms.float64)
@@ -142,14 +144,16 @@ def require_list(name: str, tensors: Any) -> None:
         raise ValueError(
             f"{name} has {len(tensors)} tensors, and a call takes {MAX_TENSORS}: split it"
         )
+    if all(issubclass(kind, TENSORS) for kind in set(map(type, tensors))):
+        return
     for i, tensor in enumerate(tensors):
         if not isinstance(tensor, TENSORS):
             raise TypeError(f"{name}[{i}] must be a Tensor, not {_kind(tensor)}")
 
 
 def require_floats(name: str, tensors: Sequence[Any]) -> None:
-    for i, tensor in enumerate(tensors):
-        if tensor.dtype is not ms.float32:
+    if not all(dtype in FLOATS for dtype in distinct_dtypes(tensors)):
+        for i, tensor in enumerate(tensors):
             require_float(f"{name}[{i}]", tensor)
 
 
@@ -178,12 +182,9 @@ def require_same_shapes(
 ) -> None:
     if len(tensors) != len(models):
         raise ValueError(f"{name} has {len(tensors)} tensors, but {models_name} has {len(models)}")
-    for i, (tensor, model) in enumerate(zip(tensors, models)):
-        shape = tensor.shape
-        if shape != model.shape and not _could_be(shape, model.shape):
-            raise ValueError(
-                f"{name}[{i}] has shape {shape}, but {models_name}[{i}] has {model.shape}"
-            )
+    for i, (shape, wanted) in enumerate(zip(shapes_of(tensors), shapes_of(models))):
+        if shape != wanted and not _could_be(shape, wanted):
+            raise ValueError(f"{name}[{i}] has shape {shape}, but {models_name}[{i}] has {wanted}")
 
 
 def require_pairs(name: str, targets: Any, sources_name: str, sources: Any) -> None:

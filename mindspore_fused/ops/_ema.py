@@ -122,7 +122,9 @@ def _is_trained(tensor: Tensor) -> bool:
 _for_each = ops.HyperMap()
 
 
-def fallback_average(shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor) -> None:
+def fallback_average(
+    shadows: Sequence[Parameter], params: Sequence[Tensor], rate: float | Tensor
+) -> None:
     if len(shadows) > 0:
         _for_each(partial(_average_one, nan_outside(SHARE, rate)), tuple(shadows), tuple(params))
 

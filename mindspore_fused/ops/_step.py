@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from mindspore import Parameter, Tensor
@@ -41,4 +42,8 @@ def _run(name: str, lists: Any, settings: tuple[Any, ...], has_ema: bool) -> Non
 def _plan(name: str, has_ema: bool, lists: Any) -> tuple[Choice, Tensor]:
     length = len(lists[0])
     kernel = _KERNELS[name + "Ema" * has_ema].for_lists_of(length)
-    return choose(kernel, [tensor for tensors in lists for tensor in tensors]), count_of(length)
+    deciding = (
+        lists[0][0],
+        *lists[1],
+    )  # The gradients may have any dtypes, and all else is float32.
+    return choose(kernel, [*chain(*lists)], deciding=deciding), count_of(length)

@@ -94,7 +94,10 @@ CASES = {
     "Lamb": _of_nn(nn.Lamb, "lamb", "LambStep"),
     "Momentum": Case(_momentum(nn.Momentum), sgd, "MomentumStep", 8.0),
     "SGD": Case(
-        _momentum(nn.SGD, dampening=DAMPENING), partial(sgd, dampening=DAMPENING), "MomentumStep", 8.0
+        _momentum(nn.SGD, dampening=DAMPENING),
+        partial(sgd, dampening=DAMPENING),
+        "MomentumStep",
+        8.0,
     ),
     "Nesterov": Case(
         _momentum(nn.SGD, nesterov=True), partial(sgd, nesterov=True), "MomentumStep", 8.0

@@ -66,7 +66,7 @@ def test_each_binding_in_each_mode(binding, compiled, name):
 @each_optimizer
 def test_eager_scalars_as_on_an_accelerator(name):
     """The stand-ins for GPUs and NPUs compute nothing in MindSpore's own ops, and this does."""
-    with mock.patch.object(_scalars, "is_on_cpu", lambda: False):
+    with mock.patch.object(_scalars, "is_on_cpu", return_value=False):
         assert_follows_float64(name, 8)
 
 
@@ -248,7 +248,10 @@ def test_mindspores_schedules(compiled, name):
     model, rates = opt.model(), [0.1, 0.02, 0.3]
     groups = opt.groups(model.trainable_params())
     groups[0]["weight_decay"], groups[1]["lr"] = Halving(), rates
-    fused, want = FusedOptimizer(CASES[name].build(groups)), opt.Float64(name, weights_of(model), False)
+    fused, want = (
+        FusedOptimizer(CASES[name].build(groups)),
+        opt.Float64(name, weights_of(model), False),
+    )
     step = compiled(opt.step_of(fused))
     for i, grads in enumerate(opt.gradients(3)):
         step(*opt.scaled(name, grads))
@@ -259,9 +262,13 @@ def test_mindspores_schedules(compiled, name):
 @pytest.mark.parametrize("name", ["mint.AdamW", "Adam", "LARS"])
 def test_cosine_schedules_reach_a_compiled_step(compiled, name):
     model = opt.model()
-    fused, want = FusedOptimizer(opt.built(name, model)), opt.Float64(name, weights_of(model), False)
+    fused, want = (
+        FusedOptimizer(opt.built(name, model)),
+        opt.Float64(name, weights_of(model), False),
+    )
     schedules = [
-        msf.train.CosineScheduler(fused, 0, 4, key, final_value=0.0) for key in ("lr", "weight_decay")
+        msf.train.CosineScheduler(fused, 0, 4, key, final_value=0.0)
+        for key in ("lr", "weight_decay")
     ]
     step = compiled(opt.step_of(fused))
     for i, grads in enumerate(opt.gradients(4)):

@@ -1,8 +1,5 @@
 """What FusedOptimizer does not cover is refused by name, before anything is written."""
 
-import copy
-import pickle
-
 import mindspore as ms
 import pytest
 from mindspore import mint, nn
@@ -145,17 +142,3 @@ def test_no_eager_step_on_the_averaged_weights():
     fused = opt.in_full("Adam", opt.model())
     with fused.ema.averaged(), pytest.raises(RuntimeError, match="needs the live weights"):
         fused(opt.scaled("Adam", opt.gradients(1)[0]))
-
-
-@pytest.mark.parametrize("name", ["mint.AdamW", "Adam", "LARS"])
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_steps_by_itself(name, duplicate):
-    fused, all_grads = opt.in_full(name, opt.model()), opt.gradients(6)
-    fused(opt.scaled(name, all_grads[0]))
-    twin, before = duplicate(fused), opt.bits(fused)
-    for grads in all_grads:
-        twin(opt.scaled(name, grads))
-    assert opt.bits(fused) == before
-    for grads in all_grads:
-        fused(opt.scaled(name, grads))
-    assert opt.bits(fused) == opt.bits(twin) != before

@@ -74,7 +74,9 @@ def train_fused(directory, epochs, start_epoch=0, kill_at=None, rank=0, workers=
     if start_epoch:
         ms.load_checkpoint(f"{directory}/job-{start_epoch}_4.ckpt", model.train_network)
     saver = ms.ModelCheckpoint("job", str(directory), ms.CheckpointConfig(4))
-    model.train(epochs, dataset(8, rank, workers), [saver, Kill(kill_at)], initial_epoch=start_epoch)
+    model.train(
+        epochs, dataset(8, rank, workers), [saver, Kill(kill_at)], initial_epoch=start_epoch
+    )
     return net, fused
 
 
@@ -97,5 +99,7 @@ if __name__ == "__main__":
         communication.init()
         ms.set_auto_parallel_context(parallel_mode="data_parallel", gradients_mean=True)
         rank, workers = communication.get_rank(), communication.get_group_size()
-    ended = (train_fused if args.fused else train)(args.directory / f"rank{rank}", 4, 0, args.kill_at, rank, workers)
+    ended = (train_fused if args.fused else train)(
+        args.directory / f"rank{rank}", 4, 0, args.kill_at, rank, workers
+    )
     np.save(args.directory / f"outcome{rank}.npy", outcome(*ended))

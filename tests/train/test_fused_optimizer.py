@@ -9,6 +9,7 @@ import mindspore_fused as msf
 from tests.backends import BEST_CPU
 from tests.numeric import assert_all_close, exact
 from tests.train import job
+from tests.train.test_skipped_steps import LossScaleOnCpu
 
 
 def outcome(net, fused):
@@ -25,14 +26,12 @@ def by_hand(batches):
 
 @pytest.fixture(scope="module")
 def one_epoch():
-    return by_hand(job.dataset().create_tuple_iterator(1))
+    return by_hand(job.dataset().create_tuple_iterator(num_epochs=1))
 
 
 CELLS = {
     "plain": nn.TrainOneStepCell,
-    "loss scale": lambda *both: nn.TrainOneStepWithLossScaleCell(
-        *both, nn.DynamicLossScaleUpdateCell(1024, 2, 2)
-    ),
+    "loss scale": lambda *both: LossScaleOnCpu(*both, nn.DynamicLossScaleUpdateCell(1024, 2, 2)),
 }
 
 
@@ -42,7 +41,7 @@ def test_train_cells(one_epoch, mode, cell):
     fused = job.fused_adamw(net)
     step = CELLS[cell](nn.WithLossCell(net, job.loss_fn), fused)
     with BEST_CPU.running("AdamStepEma"):
-        for batch in job.dataset().create_tuple_iterator(1):
+        for batch in job.dataset().create_tuple_iterator(num_epochs=1):
             step(*batch)
         assert_all_close(outcome(net, fused), one_epoch, arithmetic=1e-4)
 

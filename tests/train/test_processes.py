@@ -59,4 +59,6 @@ def test_two_workers_match_one_at_twice_the_batch(tmp_path, monkeypatch):
 
 def test_two_workers_with_a_fused_optimizer_too(tmp_path, monkeypatch):
     both = outcome_of_two_workers(tmp_path, monkeypatch, "--fused")
-    np.testing.assert_allclose(both, job.outcome(*job.train_fused(tmp_path / "alone", 4)), atol=1e-5)
+    np.testing.assert_allclose(
+        both, job.outcome(*job.train_fused(tmp_path / "alone", 4)), atol=1e-5
+    )

@@ -90,7 +90,11 @@ def test_bad_settings():
     scheduled = LARS(nn.Momentum([parameter([1])], [0.1, 0.2], 0.9))
     for error, named, make in [
         (ValueError, "follows a schedule", lambda: CosineScheduler(scheduled, 0, 1, "lr")),
-        (TypeError, "Wrap it: .*FusedOptimizer", lambda: CosineScheduler(scheduled.opt, 0, 1, "lr")),
+        (
+            TypeError,
+            "Wrap it: .*FusedOptimizer",
+            lambda: CosineScheduler(scheduled.opt, 0, 1, "lr"),
+        ),
         (ValueError, "total_iters", lambda: CosineScheduler(groups({"lr": 1}), 5, 4, "lr")),
         (ValueError, "'typo'", lambda: PlainCosineScheduler(scheduled, "typo", 0, 1)),
     ]:

@@ -33,6 +33,7 @@ def test_checks_and_timing_run_without_mindspore(tmp_path):
     for extra in ("mask", "bias", "learned bias"):
         assert f"| attention 1x8x8x8 bfloat16 with {extra}, backward alone |" in report
     assert "| attention 1x8x8x8 causal bfloat16, backward alone |" in report
+    assert "| clipping, AdamW and EMA 700x1500 |" in report
     for workload in workloads.declared("on_gpu"):
         assert (f"| {workload.op} " in report) == CUDA.backend.has(workload.forward.name)
 

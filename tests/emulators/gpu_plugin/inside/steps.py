@@ -215,7 +215,9 @@ def test_fused_optimizer_gives_float64s_values():
         for grads in optimizers.gradients(8):
             fused(tuple(map(tensor, grads)))
             want.step(grads, optimizers.RATES[:1] * 3, optimizers.DECAYS[:1] * 3)
-    assert_all_close([*model.trainable_params(), *fused.ema.ema_params], want.weights + want.shadows)
+    assert_all_close(
+        [*model.trainable_params(), *fused.ema.ema_params], want.weights + want.shadows
+    )
 
 
 def test_tensor_and_listed_settings():
