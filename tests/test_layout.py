@@ -26,7 +26,7 @@ LAYERS = [
     {"cli"},
     {"__main__"},
 ]
-PUBLIC = {"mindspore", "mindspore.train"}
+PUBLIC = {"mindspore", "mindspore.experimental", "mindspore.train"}
 
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -27,7 +27,8 @@ class DictSettings:
     """The dicts' numbers as Parameters, with a value for each tensor, which a graph can follow."""
 
     def __init__(self, optimizer: nn.Cell) -> None:
-        self._optimizer, self._seen = optimizer, []
+        self._optimizer = optimizer
+        self._seen: list[tuple[float, ...]] = []
         self._sizes = [len(group["params"]) for group in optimizer.param_groups]
         own_rates = zip(optimizer.lrs, self._sizes)
         self.rates = Rates([lr for lr, size in own_rates for _ in range(size)], is_dynamic=False)

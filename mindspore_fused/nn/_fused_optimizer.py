@@ -21,6 +21,7 @@ from mindspore_fused._runtime import (
     without_amp,
 )
 from mindspore_fused.nn._ema import EMA
+from mindspore_fused.nn._ema_shadows import Pairs
 from mindspore_fused.nn._scalars import as_setting, is_finite, read, store, where
 from mindspore_fused.nn._state import FullPrecision, hold, require_whole_weights, state
 from mindspore_fused.nn._step_methods import Method, method_of
@@ -73,11 +74,11 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
 
     @property
     def clip_norm(self) -> float | None:
-        return self._clip_norm  # type: ignore[no-any-return]
+        return self._clip_norm
 
     @property
     def skip_nonfinite(self) -> bool:
-        return self._skips  # type: ignore[no-any-return]
+        return self._skips
 
     @property
     def grad_norm(self) -> Tensor:
@@ -213,7 +214,8 @@ def _prepare(fused: FusedOptimizer, gradients: Any) -> bool:
     check.require_same_shapes("gradients", gradients, "parameters", weights)
     if ms.float64 in distinct_dtypes(gradients):
         raise TypeError("gradients must be float32, float16 or bfloat16, not float64")
-    shadows, others = [None] * len(weights), ()
+    shadows: list[Parameter | None] = [None] * len(weights)
+    others: Pairs = ()
     if ema is not None:
         ema._require_stepped_by(fused._claim)
         shadows, others = ema._shadows.split(weights)
