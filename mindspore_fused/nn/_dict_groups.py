@@ -7,7 +7,7 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Parameter, Tensor, nn
 
 from mindspore_fused.nn._param_groups import Rates
 from mindspore_fused.nn._state import state, write, write_all
@@ -28,7 +28,7 @@ class DictSettings:
 
     def __init__(self, optimizer: nn.Cell) -> None:
         self._optimizer = optimizer
-        self._seen: list[tuple[float, ...]] = []
+        self._seen: list[tuple[float, ...]] = [()] * len(optimizer.param_groups)
         self._sizes = [len(group["params"]) for group in optimizer.param_groups]
         own_rates = zip(optimizer.lrs, self._sizes)
         self.rates = Rates([lr for lr, size in own_rates for _ in range(size)], is_dynamic=False)
@@ -38,22 +38,30 @@ class DictSettings:
         self.decay, self.epsilon, self.rate1, self.rate2, self.log_beta1, self.log_beta2 = self._all
         self.refresh()
 
-    def refresh(self) -> None:
+    def refresh(self, only: int | None = None) -> None:
+        """Takes in all the groups, or only one."""
         groups = self._optimizer.param_groups
         if len(groups) != len(self._sizes):
             raise RuntimeError("a group was added or removed: build the optimizer with all of them")
-        for group, own in zip(groups, self._optimizer.lrs):
+        given = self._seen.copy()
+        for i in range(len(groups)) if only is None else (only,):
+            group = groups[i]
             refuse_options(self._optimizer, amsgrad=group["amsgrad"], maximize=group["maximize"])
-            if not isinstance(group["lr"], Tensor):
-                write(own, check.number("lr", group["lr"]))
-            elif group["lr"] is not own:
-                copy_into((own,), (group["lr"].reshape(()),))
-        given = [_checked(group["weight_decay"], group["eps"], *group["betas"]) for group in groups]
+            given[i] = _checked(group["weight_decay"], group["eps"], *group["betas"])
+            _take_rate(self._optimizer.lrs[i], group["lr"])
         if given != self._seen:
             decay, epsilon, *betas = np.repeat(given, self._sizes, axis=0).T
             with np.errstate(divide="ignore"):
                 write_all(self._all, [decay, epsilon, *np.subtract(1, betas), *np.log(betas)])
             self._seen = given
+
+
+def _take_rate(own: Parameter, given: Any) -> None:
+    """A group starts with the optimizer's own Parameter, and may be given anything else."""
+    if not isinstance(given, Tensor):
+        write(own, check.number("lr", given))
+    elif given is not own:
+        copy_into((own,), (given.reshape(()),))
 
 
 def _checked(weight_decay: Any, eps: Any, *betas: Any) -> tuple[float, ...]:
@@ -67,18 +75,17 @@ def _checked(weight_decay: Any, eps: Any, *betas: Any) -> tuple[float, ...]:
 class DictGroup(UserDict):
     """A view of one of the dicts. What is set through it also reaches a compiled step."""
 
-    def __init__(self, group: dict[str, Any], settings: DictSettings) -> None:
-        self.data, self._settings = group, settings
+    def __init__(self, group: dict[str, Any], place: int, settings: DictSettings) -> None:
+        self.data, self._place, self._settings = group, place, settings
 
     def __setitem__(self, key: str, value: Any) -> None:
         before = self.data.copy()
-        if key == "lr" and isinstance(before[key], ms.Parameter):
-            if value is not before[key]:  # Stock's schedulers need it to stay a Parameter.
-                write(before[key], check.number(key, as_number(value)))
-            return
-        self.data[key] = value
+        if key != "lr" or not isinstance(before[key], Parameter):
+            self.data[key] = value
+        elif value is not before[key]:  # Stock's schedulers need it to stay a Parameter.
+            write(before[key], check.number(key, as_number(value)))
         try:
-            self._settings.refresh()
+            self._settings.refresh(self._place)
         except (TypeError, ValueError):
             self.data.update(before)
             raise

@@ -52,7 +52,9 @@ class _DictAdam(Method):
     def __init__(self, optimizer: nn.Cell) -> None:
         self.state = tuple(optimizer.exp_avg), tuple(optimizer.exp_avg_sq)
         self.counter, self.given = optimizer.state_step, DictSettings(optimizer)
-        self.param_groups = [DictGroup(group, self.given) for group in optimizer.param_groups]
+        self.param_groups = [
+            DictGroup(group, i, self.given) for i, group in enumerate(optimizer.param_groups)
+        ]
         self.is_decoupled = type(optimizer) is not mint.optim.Adam
         self.first_count = -1 if type(optimizer) is mint.optim.AdamW else 0
 

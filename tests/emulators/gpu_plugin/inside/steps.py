@@ -196,6 +196,15 @@ def test_fused_optimizer_with_all_that_it_can_do(name):
     assert_never_waits(step, optimizers.CASES[name].kernel + "Ema")
 
 
+@pytest.mark.parametrize("name", ["mint.AdamW", "Lamb", "SGD"])
+def test_fused_optimizer_compiled(name):
+    """A graph would move an op that the GPU lacks to the CPU, and download its inputs."""
+    step = ms.jit(optimizers.step_of(optimizers.in_full(name, optimizers.model())))
+    grads = optimizers.scaled(name, optimizers.gradients(1)[0])
+    with gpu.running(optimizers.CASES[name].kernel + "Ema"):
+        assert measured(lambda _: step(*grads), 5)[1].downloads == 0
+
+
 @pytest.mark.parametrize("warmup", ["power", "exponential"])
 def test_fused_optimizer_with_each_warmup(warmup):
     model = optimizers.model()
