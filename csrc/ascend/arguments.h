@@ -90,12 +90,13 @@ struct MsfStepSettings {
   MsfPerTensor decoupled_decay;
   MsfPerTensor rate1;
   MsfPerTensor rate2;
-  MsfPerTensor correction;
   MsfPerTensor epsilon;
   MsfPerTensor adapt;
   MsfNumber grad_scale;
   MsfNumber is_taken;
   MsfNumber ema_rate;
+  MsfNumber step;
+  MsfNumber gain;
   MsfNumber momentum;
   MsfNumber dampening;
   MsfNumber coefficient;

@@ -11,7 +11,7 @@
 // reads, and stores what it writes. V is a float on CUDA, a SIMD vector on CPU and a whole tile on
 // Ascend. A tile has no temporaries, so a rule that Ascend shares keeps to these statements, for
 // tiles x, y, z and a float a:  x = y;  x = y * a;  x += y * a;  x += a;  x *= y;  x *= a;
-// x = y / z;  and the functions set_to_root and follow.
+// x = y / z;  and the functions take_root and follow.
 #pragma once
 
 #ifndef __aicore__
@@ -63,11 +63,11 @@ MSF_RULE void call(const Rule& rule, V* values, Taken&... taken) {
 #ifndef __aicore__  // Ascend has its own, in floats.h.
 
 template <class V>
-MSF_RULE void set_to_root(V& x, const V& y) {
+MSF_RULE void take_root(V& x) {
   if constexpr (sizeof(V) == sizeof(float)) {
-    x = sqrtf(y);
+    x = sqrtf(x);
   } else {
-    V roots = y;  // Indexing an operand itself would keep them all out of registers.
+    V roots = x;  // Indexing an operand itself would keep them all out of registers.
     for (unsigned lane = 0; lane < sizeof(V) / sizeof(float); ++lane)
       roots[lane] = sqrtf(roots[lane]);
     x = roots;

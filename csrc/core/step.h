@@ -12,8 +12,8 @@ namespace msf {
 
 // Those that a step does not take stay null.
 struct StepSettings {
-  PerTensor lr, weight_decay, decoupled_decay, rate1, rate2, correction, epsilon, adapt;
-  const float *grad_scale, *is_taken, *ema_rate, *momentum, *dampening, *coefficient;
+  PerTensor lr, weight_decay, decoupled_decay, rate1, rate2, epsilon, adapt;
+  const float *grad_scale, *is_taken, *ema_rate, *step, *gain, *momentum, *dampening, *coefficient;
   const int64_t* flags;
 };
 
@@ -57,8 +57,9 @@ struct AdamStep : StepProblem<AdamRule> {
     settings.decoupled_decay = next_per_tensor(args, "decoupled_decay");
     settings.rate1 = next_per_tensor(args, "rate1");
     settings.rate2 = next_per_tensor(args, "rate2");
-    settings.correction = next_per_tensor(args, "correction");
     settings.epsilon = next_per_tensor(args, "epsilon");
+    settings.step = args.next("step").number();
+    settings.gain = args.next("gain").number();
     scratch = args.next("workspace");
   }
 };

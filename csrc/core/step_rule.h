@@ -28,15 +28,27 @@ struct Step {
   }
 };
 
+// 1 - beta^step, or 1 for a step of 0. It squares in terms of rate = 1 - beta, which float32 holds
+// far better. MindSpore's expm1 is too coarse for this, and Ascend's scalar unit has none.
+MSF_RULE float bias_correction(float rate, float step) {
+  if (!(step >= 1)) return 1;
+  float total = 0;
+  for (int32_t bits = step < 0x1p30f ? static_cast<int32_t>(step) : 1 << 30; bits > 0; bits /= 2) {
+    if (bits % 2) total += rate * (1 - total);
+    rate *= 2 - rate;
+  }
+  return total;
+}
+
 // Adam (Kingma and Ba, 2015), and with decoupled_decay AdamW (Loshchilov and Hutter, 2019):
 //
 //   m         += rate1 * (g - m),  where a rate is 1 - beta
 //   v         += rate2 * (g * g - v)
-//   direction  = correction * m / (sqrt(v) + epsilon) + decoupled_decay * w
+//   direction  = gain * m' / (sqrt(v') + epsilon) + decoupled_decay * w
 //
-// MindSpore's variants differ in their bias corrections, which `correction` and `epsilon` hold.
+// m' and v' are divided by their bias corrections. nn.Adam gives its own correction as the gain.
 struct Adam : Step {
-  float decoupled_decay, rate1, rate2, correction, epsilon;
+  float decoupled_decay, rate1, rate2, epsilon, m_factor, v_factor;
 
   template <class Settings>
   MSF_RULE Adam(int64_t tensor, const Settings& s)
@@ -44,8 +56,9 @@ struct Adam : Step {
         decoupled_decay(value_of(s.decoupled_decay, tensor)),
         rate1(value_of(s.rate1, tensor)),
         rate2(value_of(s.rate2, tensor)),
-        correction(value_of(s.correction, tensor)),
-        epsilon(value_of(s.epsilon, tensor)) {}
+        epsilon(value_of(s.epsilon, tensor)),
+        m_factor(value_of(s.gain) / bias_correction(rate1, value_of(s.step))),
+        v_factor(1 / bias_correction(rate2, value_of(s.step))) {}
 
   // Moves the moments, and leaves the direction in `g`.
   template <class V>
@@ -56,10 +69,11 @@ struct Adam : Step {
     g *= g;
     v *= 1 - rate2;
     v += g * rate2;
-    set_to_root(g, v);
+    g = v * v_factor;
+    take_root(g);
     g += epsilon;
     g = m / g;
-    g *= correction;
+    g *= m_factor;
     if (decoupled_decay != 0) g += weight * decoupled_decay;
   }
 };

@@ -32,7 +32,8 @@ def _adam(
 ) -> tuple[Array, ...]:
     g = g + s["weight_decay"] * w
     m, v = m + s["rate1"] * (g - m), v + s["rate2"] * (g * g - v)
-    direction = s["correction"] * m / (np.sqrt(v) + s["epsilon"]) + s["decoupled_decay"] * w
+    of_m, of_v = (1 - (1 - s[rate]) ** s["step"] if s["step"] else 1 for rate in ("rate1", "rate2"))
+    direction = s["gain"] * m / of_m / (np.sqrt(v / of_v) + s["epsilon"]) + s["decoupled_decay"] * w
     w_norm, step_norm = np.sqrt((w**2).sum()), np.sqrt((direction**2).sum())
     ratio = w_norm / step_norm if has_trust and w_norm and step_norm else 1
     return w - s["lr"] * ratio * direction, m, v
@@ -92,7 +93,8 @@ def _declared(
 
 
 _MOMENTS, _VELOCITIES = ("moments1", "moments2"), ("velocities",)
-_ADAM = dict.fromkeys(("decoupled_decay", "rate1", "rate2", "correction", "epsilon"), PerTensor)
+_ADAM = dict.fromkeys(("decoupled_decay", "rate1", "rate2", "epsilon"), PerTensor)
+_ADAM |= {"step": Scalar, "gain": Scalar}
 _MOMENTUM = {"momentum": Scalar, "dampening": Scalar, "flags": Integer(0, *FLAGS.values())}
 _TRUST = {"adapt": PerTensor, "coefficient": Scalar, "epsilon": PerTensor}
 
@@ -114,7 +116,8 @@ _PLAIN = Sample(
     decoupled_decay=0.125,
     rate1=0.25,
     rate2=0.125,
-    correction=1.5,
+    step=0.0,
+    gain=1.5,
     epsilon=0.25,
     momentum=0.75,
     dampening=0.0,
@@ -133,7 +136,7 @@ _PER_TENSOR = _PLAIN.but(
     decoupled_decay=(0.0, 0.25),
     rate1=(0.5, 1.0),
     rate2=(0.25, 0.5),
-    correction=(2.0, 0.5),
+    step=5.0,
     epsilon=(0.5, 0.125),
 )
 _STATE_IN_FLOAT32 = dict.fromkeys(("params", *_MOMENTS, *_VELOCITIES, "shadows"), "float32")
@@ -164,7 +167,7 @@ def adamw(kernel: Signature, shapes: list[Shape]) -> Sample:
     """As FusedOptimizer gives them, late in a run."""
     each = {"decoupled_decay": (0.01,), "rate1": (0.1,), "rate2": (0.001,), "epsilon": (1e-8,)}
     shared = {"lr": 0.001, "weight_decay": 0.0, "ema_rate": EMA_RATE}
-    return _PLAIN.but(kernel, shapes=shapes, correction=(1.0,), **each, **shared)
+    return _PLAIN.but(kernel, shapes=shapes, step=1000.0, gain=1.0, **each, **shared)
 
 
 def pytorch_step(torch: Any, params: Any, grads: Any, shadows: Any = None) -> Callable[[], None]:

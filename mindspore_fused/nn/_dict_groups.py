@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from mindspore_fused.nn._param_groups import Rates
-from mindspore_fused.nn._state import state, write, write_all
+from mindspore_fused.nn._state import as_typed, state, write, write_all
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._copy import copy_into
 from mindspore_fused.ops._numbers import as_number
@@ -30,12 +30,12 @@ class DictSettings:
         self._optimizer = optimizer
         self._seen: list[tuple[float, ...]] = [()] * len(optimizer.param_groups)
         self._sizes = [len(group["params"]) for group in optimizer.param_groups]
-        own_rates = zip(optimizer.lrs, self._sizes)
-        self.rates = Rates([lr for lr, size in own_rates for _ in range(size)], is_dynamic=False)
+        self.own_rates = tuple(lr for lr, n in zip(optimizer.lrs, self._sizes) for _ in range(n))
+        self.rates = Rates(self.own_rates, is_dynamic=False)
         first, zeros = optimizer.parameters[0].name, np.zeros(sum(self._sizes), np.float32)
-        names = ("decay", "epsilon", "rate1", "rate2", "log_beta1", "log_beta2")
+        names = ("decay", "epsilon", "rate1", "rate2")
         self._all = [state(f"fused_{name}.{first}", zeros) for name in names]
-        self.decay, self.epsilon, self.rate1, self.rate2, self.log_beta1, self.log_beta2 = self._all
+        self.decay, self.epsilon, self.rate1, self.rate2 = self._all
         self.refresh()
 
     def refresh(self, only: int | None = None) -> None:
@@ -51,8 +51,7 @@ class DictSettings:
             _take_rate(self._optimizer.lrs[i], group["lr"])
         if given != self._seen:
             decay, epsilon, *betas = np.repeat(given, self._sizes, axis=0).T
-            with np.errstate(divide="ignore"):
-                write_all(self._all, [decay, epsilon, *np.subtract(1, betas), *np.log(betas)])
+            write_all(self._all, [decay, epsilon, *np.subtract(1, betas)])
             self._seen = given
 
 
@@ -77,13 +76,24 @@ class DictGroup(UserDict):
 
     def __init__(self, group: dict[str, Any], place: int, settings: DictSettings) -> None:
         self.data, self._place, self._settings = group, place, settings
+        self._built_with = {key: self[key] for key in ("lr", "weight_decay", "betas", "eps")}
+
+    def is_setting(self, key: str) -> bool:
+        return key == "lr"
+
+    def __getitem__(self, key: str) -> Any:
+        """A rate is a number: a Parameter that the caller kept would change with the next one."""
+        value = self.data[key]
+        return as_typed(as_number(value)) if key == "lr" else value
 
     def __setitem__(self, key: str, value: Any) -> None:
         before = self.data.copy()
-        if key != "lr" or not isinstance(before[key], Parameter):
-            self.data[key] = value
-        elif value is not before[key]:  # Stock's schedulers need it to stay a Parameter.
+        if key == "lr" and isinstance(
+            before[key], Parameter
+        ):  # Stock's schedulers need it to stay.
             write(before[key], check.number(key, as_number(value)))
+        else:
+            self.data[key] = value
         try:
             self._settings.refresh(self._place)
         except (TypeError, ValueError):

@@ -23,12 +23,18 @@ from mindspore_fused._runtime import (
 from mindspore_fused.nn._ema import EMA
 from mindspore_fused.nn._ema_shadows import Pairs
 from mindspore_fused.nn._scalars import as_setting, is_finite, read, store, where
-from mindspore_fused.nn._state import FullPrecision, hold, require_whole_weights, state
+from mindspore_fused.nn._state import FullPrecision, hold, require_whole_weights, state, write
 from mindspore_fused.nn._step_methods import Method, method_of
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._global_norm import global_norm
 from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._step import take_step
+
+# The step would not see another object under these names. A Parameter takes the value in place.
+_FIXED = (
+    *("optimizer", "ema", "clip_norm", "skip_nonfinite", "param_groups", "global_step"),
+    *("learning_rate", "weight_decay", "momentum", "beta1", "beta2", "eps", "loss_scale"),
+)
 
 
 @leaf_for_rewriting
@@ -58,7 +64,7 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
         optimizer.init_parameters_data()
 
         adopt_members(self, optimizer)
-        self.ema = ema
+        super().__setattr__("ema", ema)
         hold(
             self,
             optimizer=optimizer,
@@ -70,7 +76,24 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
             _skips=skips,
             _norm=state(f"fused_grad_norm.{weights[0].name}", np.float32(0)),
             _claim=None if ema is None else ema._hand_over(),
+            **method.lacking,
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _FIXED:
+            super().__setattr__(name, value)
+        elif isinstance(held := getattr(self, name, None), Parameter):
+            write(held, as_number(value))
+        else:
+            raise AttributeError(f"{name} cannot be set: use param_groups, or wrap a new optimizer")
+
+    def extend_repr(self) -> str:
+        kind = type(self.optimizer).__name__
+        return f"{kind}, clip_norm={self._clip_norm}, skip_nonfinite={self._skips}"
+
+    @property
+    def global_step(self) -> Tensor:
+        return self._method.global_step()
 
     @property
     def clip_norm(self) -> float | None:
@@ -96,7 +119,7 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
         return without_amp(_is_not_finite, self._norm) if self._skips else Tensor(False)
 
     def get_lr(self) -> Any:
-        return self.optimizer.get_lr()
+        return self.optimizer.get_lr() if self.dynamic_lr else self.learning_rate
 
     def get_lr_parameter(self, param: Any) -> Any:
         return self.optimizer.get_lr_parameter(param)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections import Counter, UserDict
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore_fused.nn._scalars import as_setting, is_on_host, read
 from mindspore_fused.nn._state import as_typed, recall, state, write
 from mindspore_fused.ops import _checks as check
+from mindspore_fused.ops._numbers import as_number
 
 
 @ms.jit_class
@@ -81,6 +84,7 @@ class _Setting:
 
     def __init__(self, parameter: Parameter, where: Any = ...) -> None:
         self.parameter, self.where = parameter, where
+        self.last_set = (math.inf, 0.0)  # The place of the group that set it, and the value.
 
     def get(self) -> float:
         return as_typed(self.parameter.asnumpy()[self.where].max(initial=0))
@@ -97,8 +101,9 @@ class ParamGroup(UserDict):
     It lacks those that follow a schedule of MindSpore's.
     """
 
-    def __init__(self, params: list[Parameter], settings: dict[str, _Setting]) -> None:
+    def __init__(self, params: list[Parameter], settings: dict[str, _Setting], place: int) -> None:
         super().__init__()
+        self._place = place
         self.data.update(params=params, **settings)
         self._built_with = {key: self[key] for key in settings}  # For a schedule that resumes.
         self.shared: set[str] = set()  # Settings that are one value for several groups.
@@ -114,12 +119,28 @@ class ParamGroup(UserDict):
         setting, _, suffix = key.rpartition("_")
         if key in ("lr", "weight_decay", "momentum"):
             if key not in self.data:
-                raise ValueError(f"{key} cannot be set: it follows a schedule, or is a constant")
-            self.data[key].set(check.number(key, value))
+                raise ValueError(f"{key} cannot be set: it follows a schedule, or there is none")
+            self._set(key, check.number(key, as_number(value)))
+        elif key in ("betas", "eps"):
+            warnings.warn(f"setting {key} has no effect: pass it to the optimizer", stacklevel=2)
+            self.data[key] = value
         elif setting in self.shared and suffix in ("init", "base", "final"):
             raise ValueError(f"{key} cannot be set for one group: it shares {setting} with another")
         else:
             self.data[key] = value
+
+    def _set(self, key: str, value: float) -> None:
+        setting = self.data[key]
+        place, before = setting.last_set
+        # One loop over the groups gives two values, as `group["lr"] *= 0.1` does.
+        if place < self._place and value != before:
+            warnings.warn(
+                f"groups {place} and {self._place} share one {key}, so {value} replaces {before} "
+                'for both. Set it once, or give each group an "lr" when you build the optimizer',
+                stacklevel=3,
+            )
+        setting.set(value)
+        setting.last_set = self._place, value
 
 
 def _rate_of(optimizer: nn.Optimizer, index: int) -> Any:
@@ -144,7 +165,8 @@ def _members(optimizer: nn.Optimizer) -> list[list[Parameter]]:
 
 
 def param_groups(optimizer: nn.Optimizer, decay: WeightDecay) -> list[ParamGroup]:
-    groups = []
+    groups: list[ParamGroup] = []
+    of_parameter: dict[int, _Setting] = {}
     for params in _members(optimizer):
         ids = set(map(id, params))
         is_member = np.array([id(p) in ids for p in optimizer.parameters])
@@ -152,10 +174,14 @@ def param_groups(optimizer: nn.Optimizer, decay: WeightDecay) -> list[ParamGroup
             "lr": _rate_of(optimizer, int(is_member.argmax())),
             "momentum": getattr(optimizer, "momentum", None),
         }
-        settings = {key: _Setting(p) for key, p in found.items() if isinstance(p, Parameter)}
+        settings = {
+            key: of_parameter.setdefault(id(p), _Setting(p))
+            for key, p in found.items()
+            if isinstance(p, Parameter)
+        }
         if not decay.is_dynamic[is_member].any():
             settings["weight_decay"] = _Setting(decay.fixed, is_member & decay.applies)
-        groups.append(ParamGroup(params, settings))
+        groups.append(ParamGroup(params, settings, len(groups)))
     for key in ("lr", "momentum"):
         holders = [(g, g.data[key].parameter) for g in groups if key in g]
         uses = Counter(id(parameter) for _, parameter in holders)

@@ -75,10 +75,6 @@ def exp(x: Any) -> Any:
     return ops.exp(x) if isinstance(x, Tensor) else np.exp(x)
 
 
-def expm1(x: Any) -> Any:
-    return ops.expm1(x) if isinstance(x, Tensor) else np.expm1(x)
-
-
 def sqrt(x: Any) -> Any:
     return ops.sqrt(x) if isinstance(x, Tensor) else np.sqrt(x)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
 from typing import Any, Callable
 
 import mindspore as ms
@@ -13,7 +13,7 @@ from mindspore.experimental import optim
 from mindspore_fused.nn._dict_groups import DictGroup, DictSettings, refuse_options
 from mindspore_fused.nn._lars import LARS
 from mindspore_fused.nn._param_groups import Rates, WeightDecay, param_groups
-from mindspore_fused.nn._scalars import add, expm1, read, real, sqrt, store, where
+from mindspore_fused.nn._scalars import add, read, real, sqrt, store, where
 from mindspore_fused.nn._sgd_start import SgdStart
 from mindspore_fused.ops._lars import lars_flags
 
@@ -25,6 +25,10 @@ class Method:
     counter: Parameter
     param_groups: list[Any]
     loss_scale = 1.0
+    lacking: Mapping[str, Any] = {}  # What callbacks look up on an optimizer, and this one lacks.
+
+    def global_step(self) -> Tensor:
+        return self.counter
 
     def refresh(self) -> None:
         """Takes in what was changed from Python. For eager and staged code."""
@@ -36,12 +40,6 @@ class Method:
     def count(self, is_taken: Any) -> None:
         steps = read(self.counter)
         store((self.counter,), (where(is_taken, add(steps, 1), steps),))
-
-
-def _corrections(step: Any, log_beta1: Any, log_beta2: Any, epsilon: Any) -> tuple[Any, Any]:
-    """`correction` and `epsilon` for m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + epsilon)."""
-    root = sqrt(-expm1(step * log_beta2))
-    return root / -expm1(step * log_beta1), epsilon * root
 
 
 class _DictAdam(Method):
@@ -57,17 +55,26 @@ class _DictAdam(Method):
         ]
         self.is_decoupled = type(optimizer) is not mint.optim.Adam
         self.first_count = -1 if type(optimizer) is mint.optim.AdamW else 0
+        is_group = len(optimizer.lrs) > 1
+        self.lacking = {
+            "learning_rate": self.given.own_rates if is_group else optimizer.lrs[0],
+            "is_group": is_group,
+            "is_group_lr": is_group,
+            "dynamic_lr": False,
+            "loss_scale": 1.0,
+        }
 
     def refresh(self) -> None:
         self.given.refresh()
 
     def settings(self, is_taken: Any) -> tuple[Any, ...]:
         given, step = self.given, real(add(read(self.counter), 1 - self.first_count))
-        corrections = _corrections(
-            step, read(given.log_beta1), read(given.log_beta2), read(given.epsilon)
-        )
         decays = (0.0, given.decay) if self.is_decoupled else (given.decay, 0.0)
-        return (given.rates.at(self.counter), *decays, given.rate1, given.rate2, *corrections)
+        lr = given.rates.at(self.counter)
+        return (lr, *decays, given.rate1, given.rate2, given.epsilon, step, 1.0)
+
+    def global_step(self) -> Tensor:
+        return (self.counter - self.first_count).astype(ms.int32).reshape(1)
 
 
 class _OfNn(Method):
@@ -93,26 +100,29 @@ class _AdamWeightDecay(_OfNn):
         self.beta1, self.beta2, self.epsilon = [x.asnumpy().item() for x in given]
 
     def corrections(self) -> tuple[Any, Any]:
-        return 1.0, self.epsilon
+        """The kernel's `step` and `gain`."""
+        return 0.0, 1.0
 
     def decays(self) -> tuple[Any, Any]:
         return 0.0, self.decay.at(self.counter)
 
     def settings(self, is_taken: Any) -> tuple[Any, ...]:
         lr = self.rates.at(self.counter)
-        return (lr, *self.decays(), 1 - self.beta1, 1 - self.beta2, *self.corrections())
+        return (
+            lr,
+            *self.decays(),
+            1 - self.beta1,
+            1 - self.beta2,
+            self.epsilon,
+            *self.corrections(),
+        )
 
 
 class _Lamb(_AdamWeightDecay):
     kernel = "LambStep"
 
-    def __init__(self, optimizer: nn.Lamb) -> None:
-        super().__init__(optimizer)
-        self.log_beta1, self.log_beta2 = math.log(self.beta1), math.log(self.beta2)
-
     def corrections(self) -> tuple[Any, Any]:
-        step = real(add(read(self.counter), 1))
-        return _corrections(step, self.log_beta1, self.log_beta2, self.epsilon)
+        return real(add(read(self.counter), 1)), 1.0
 
 
 class _Adam(_AdamWeightDecay):
@@ -126,7 +136,7 @@ class _Adam(_AdamWeightDecay):
 
     def corrections(self) -> tuple[Any, Any]:
         power1, power2 = read(self.power1) * self.beta1, read(self.power2) * self.beta2
-        return sqrt(1 - power2) / (1 - power1), self.epsilon
+        return 0.0, sqrt(1 - power2) / (1 - power1)
 
     def decays(self) -> tuple[Any, Any]:
         return self.decay.at(self.counter), 0.0
@@ -196,6 +206,8 @@ _METHODS: dict[type, tuple[str, Callable[[Any], Method]]] = {
 
 def method_of(optimizer: Any) -> Method:
     """By the exact class, because a subclass may step otherwise."""
+    if isinstance(optimizer, type):
+        raise TypeError(f"optimizer must be an instance: {optimizer.__name__}(parameters, ...)")
     given = type(optimizer)
     if given not in _METHODS:
         raise TypeError(

@@ -101,7 +101,7 @@ def share(name: str, value: Any) -> float:
 
 
 def divisor(name: str, value: Any) -> float:
-    if number(name, value) == 0:
+    if number(name, value, -math.inf) <= 0:
         raise ValueError(f"{name} must be above 0")
     return float(value)
 

@@ -9,6 +9,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._catalog.lars import NESTEROV
+from mindspore_fused._runtime import staged
 from mindspore_fused.ops._ema import fallback_average
 from mindspore_fused.ops._lars_fallback import lars_gradient, norm, one_each
 from mindspore_fused.ops._precision import cast, scalar_as
@@ -37,9 +38,28 @@ def _for_each_tensor(rule: Any, own_settings: Any, lists: Any) -> Any:
     return _for_each(rule, *each, *[tuple(tensors) for tensors in lists])
 
 
-def _adam_step(has_trust: bool, lists: Any, grad_scale: Any, is_taken: Any, *own: Any) -> Any:
+def _adam_step(has_trust: bool, lists: Any, grad_scale: Any, is_taken: Any, *rest: Any) -> Any:
+    rate1, rate2, epsilon, step, gain = rest[3:]
+    m_factor = _scalar(gain) / _bias_correction(rate1, step)
+    own = (*rest[:3], rate1, rate2, epsilon, m_factor, 1 / _bias_correction(rate2, step))
     rule = partial(_adam, has_trust, _scalar(grad_scale), _scalar(is_taken) != 0)
     return _for_each_tensor(rule, own, lists)
+
+
+@staged
+def _most_bits(step: Any) -> int:
+    return int(step).bit_length() if isinstance(step, float) and step < 2**24 else 24
+
+
+def _bias_correction(given_rate: float | Tensor, step: float | Tensor) -> Tensor:
+    """By squaring, as the kernels do. Past 2**24 steps float32 counts no further."""
+    rate = given_rate if isinstance(given_rate, Tensor) else _scalar(given_rate)
+    total, bits = rate * 0, ops.minimum(_scalar(step), _scalar(2.0**24 - 1))
+    for _ in range(_most_bits(step)):
+        half = ops.floor(bits / 2)
+        total = total + (bits - 2 * half) * rate * (1 - total)
+        rate, bits = rate * (2 - rate), half
+    return ops.select(_scalar(step) >= 1, total, total * 0 + 1)
 
 
 def _momentum_step(has_trust: bool, lists: Any, grad_scale: Any, is_taken: Any, *rest: Any) -> Any:
@@ -68,8 +88,9 @@ def _adam(
     decoupled_decay: Any,
     rate1: Any,
     rate2: Any,
-    correction: Any,
     epsilon: Any,
+    m_factor: Tensor,
+    v_factor: Tensor,
     w: Parameter,
     grad: Tensor,
     moment1: Parameter,
@@ -78,7 +99,7 @@ def _adam(
     g = _plus_decay(cast(grad, ms.float32) * grad_scale, decay, w)
     m = moment1 * (1 - _scalar(rate1)) + g * _scalar(rate1)
     v = moment2 * (1 - _scalar(rate2)) + g * g * _scalar(rate2)
-    direction = m / (ops.sqrt(v) + _scalar(epsilon)) * _scalar(correction)
+    direction = m / (ops.sqrt(v * _scalar(v_factor)) + _scalar(epsilon)) * _scalar(m_factor)
     direction, rate = _plus_decay(direction, decoupled_decay, w), _scalar(lr)
     if has_trust:
         w_norm, step_norm = norm(w), norm(direction)

@@ -12,9 +12,12 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Parameter, Tensor
 
+from mindspore_fused.nn._dict_groups import DictGroup
 from mindspore_fused.nn._param_groups import ParamGroup
 from mindspore_fused.nn._state import as_typed, write
 from mindspore_fused.ops import _checks as check
+
+_OUR_GROUPS = (ParamGroup, DictGroup)
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,9 @@ class CosineScheduler(_Scheduler):
             final = final_value if overwrite else group.get(f"{key}_final", final_value)
             curve = partial(_curve, warmup_iters, flat_iters, total_iters, init, final=final)
             if base is None:
-                built_with = _built_with(group if isinstance(group, ParamGroup) else optimizer, key)
+                built_with = _built_with(
+                    group if isinstance(group, _OUR_GROUPS) else optimizer, key
+                )
                 base = _default_base(key, group[key], built_with, step_init, curve)
             curves.append(curve(base))
         super().__init__(curves, step_init)
@@ -189,7 +194,7 @@ class CosineScheduler(_Scheduler):
     def step(self) -> None:
         for group, value in zip(self.optimizer.param_groups, self[self.iter + 1]):
             # To read a setting would wait for the device.
-            is_setting = isinstance(group, ParamGroup) and group.is_setting(self.key)
+            is_setting = isinstance(group, _OUR_GROUPS) and group.is_setting(self.key)
             group[self.key] = value if is_setting else _updated(group[self.key], value)
         self.iter += 1
 

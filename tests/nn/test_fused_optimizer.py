@@ -5,7 +5,6 @@ from unittest import mock
 import mindspore as ms
 import numpy as np
 import pytest
-import torch
 from mindspore import mint, nn
 
 import mindspore_fused as msf
@@ -70,10 +69,14 @@ def test_eager_scalars_as_on_an_accelerator(name):
         assert_follows_float64(name, 8)
 
 
-def pytorch_twin(cls):
+def pytorch_twin(name):
+    torch = pytest.importorskip("torch", reason="PyTorch 2.13 needs Python 3.10")
+
     def run(weights, all_grads):
         own = [torch.tensor(w, dtype=torch.float32) for w in weights]
-        twin = cls(opt.groups(own), opt.RATES[0], (opt.BETA1, opt.BETA2), opt.EPSILON)
+        twin = getattr(torch.optim, name)(
+            opt.groups(own), opt.RATES[0], (opt.BETA1, opt.BETA2), opt.EPSILON
+        )
         for grads in all_grads:
             for weight, grad in zip(own, grads):
                 weight.grad = torch.tensor(grad, dtype=torch.float32)
@@ -83,7 +86,7 @@ def pytorch_twin(cls):
     return run
 
 
-PYTORCH = {"mint.AdamW": torch.optim.AdamW, "mint.Adam": torch.optim.Adam}
+PYTORCH = {"mint.AdamW": "AdamW", "mint.Adam": "Adam"}
 ON_CPU = [name for name in CASES if name not in (*PYTORCH, "Lamb")]  # The others have no kernel.
 
 
@@ -191,12 +194,16 @@ def test_a_missing_gradient_is_refused(route):
         assert_all_close([a, b], [[-0.1], [-0.1]])
 
 
-def test_default_betas_keep_their_precision(compiled):
-    """In float32, 1 - 0.999 is 1.3e-5 off."""
-    w = parameter([0.0])
-    fused = FusedOptimizer(mint.optim.AdamW([w], 1.0, betas=(0.9, 0.999999)))
-    compiled(opt.step_of(fused))(tensor([0.5]))
-    assert_close(w, [-1.0], arithmetic=1e-6)
+@pytest.mark.parametrize("step", [1, 1000, 123_457])
+def test_bias_corrections_keep_their_precision(binding, compiled, step):
+    """In float32, 1 - 0.999999 is 1.3% off."""
+    w, beta1, beta2 = parameter([0.0]), 0.9, 0.999999
+    with binding.running("AdamStep"):
+        fused = FusedOptimizer(mint.optim.AdamW([w], 1.0, betas=(beta1, beta2), eps=0.0))
+        fused.state_step.set_data(tensor([step - 2]))
+        compiled(opt.step_of(fused))(tensor([0.5]))
+        m, v = ((1 - beta) / (1 - beta**step) for beta in (beta1, beta2))
+        assert_close(w, [-m / v**0.5], arithmetic=1e-6)
 
 
 def test_nesterov_is_applied_though_stock_ignores_it():
@@ -278,6 +285,16 @@ def test_cosine_schedules_reach_a_compiled_step(compiled, name):
         share = (1 + np.cos(np.pi * i / 4)) / 2
         want.step(grads, np.multiply(opt.RATES, share), np.multiply(opt.DECAYS, share))
     assert_all_close(model.trainable_params(), want.weights)
+
+
+@pytest.mark.parametrize("name", ["mint.AdamW", "Adam"])
+def test_a_rate_that_was_read_stays_as_it_was(name):
+    group, rates = FusedOptimizer(opt.built(name, opt.model())).param_groups[1], []
+    base = group["lr"]
+    for share in (0, 0.5, tensor(1.0)):
+        group["lr"] = base * share
+        rates.append(group["lr"])
+    assert rates == [0, 0.025, 0.05]
 
 
 def test_an_eager_step_follows_the_wrapped_groups():

@@ -1,5 +1,8 @@
 """What FusedOptimizer does not cover is refused by name, before anything is written."""
 
+import itertools
+import warnings
+
 import mindspore as ms
 import pytest
 from mindspore import mint, nn
@@ -23,6 +26,7 @@ UNCOVERED = [
     (TypeError, "cover mindspore.mint.optim.sgd.SGD", lambda w: mint.optim.SGD(w, 0.1)),
     (TypeError, "Mine.*no subclass", lambda w: Mine(w, 0.1, 0.9)),
     (TypeError, "cover .*FusedOptimizer", lambda w: FusedOptimizer(nn.SGD(w))),
+    (TypeError, r"instance: Adam\(", lambda w: nn.Adam),
     (TypeError, "cover builtins.list", lambda w: w),
     (TypeError, "LARS over Momentum or SGD, not Adam", lambda w: LARS(nn.Adam(w))),
     (ValueError, "AdamW's amsgrad", lambda w: mint.optim.AdamW(w, amsgrad=True)),
@@ -111,6 +115,33 @@ def test_a_bad_setting_of_a_group_is_not_kept():
             fused.param_groups[0][key] = value
     assert fused.optimizer.param_groups[0]["betas"] == (0.5, 0.75)
     fused((tensor([1.0]),))
+
+
+@pytest.mark.parametrize("wrapper", [FusedOptimizer, LARS])
+@pytest.mark.parametrize("key", ["lr", "momentum"])
+def test_groups_that_share_a_setting_say_so(wrapper, key):
+    given = [{"params": [parameter([1.0])], "weight_decay": decay} for decay in (0.0, 0.1)]
+    groups = wrapper(nn.Momentum(given, 0.5, 0.5)).param_groups
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for value, group in itertools.product((0.25, 0.5), groups):
+            group[key] = value
+    groups[0][key] *= 0.5
+    with pytest.warns(UserWarning, match=f"0 and 1 share one {key}, so 0.125 replaces 0.25"):
+        groups[1][key] *= 0.5
+
+
+def test_no_assignment_is_ignored():
+    w = parameter([0.0])
+    fused = FusedOptimizer(nn.Adam([w], 0.5))
+    for name in ("optimizer", "ema", "clip_norm", "beta1", "eps", "weight_decay"):
+        with pytest.raises(AttributeError, match=f"{name} cannot be set"):
+            setattr(fused, name, tensor(0.5))
+    with pytest.warns(UserWarning, match="betas has no effect"):
+        fused.param_groups[0]["betas"] = (0.5, 0.5)
+    fused.learning_rate = parameter(0.25)
+    fused((tensor([1.0]),))
+    assert w.item() == pytest.approx(-0.25)
 
 
 def test_a_folded_ema_is_not_updated_twice(compiled):

@@ -54,6 +54,36 @@ def test_model_train(one_epoch, mode):
         assert_all_close(outcome(net, fused), one_epoch, arithmetic=1e-4)
 
 
+def test_stock_callbacks_find_the_rate_of_a_mint_optimizer(mode):
+    net, seen = job.network(), []
+    fused = job.fused_adamw(net)
+
+    def stop_after_two(rate, step):
+        seen.append((fused.global_step.item(), exact(net[0].weight).tobytes()))
+        return rate if step < 2 else 0.0
+
+    callbacks = [ms.train.LearningRateScheduler(stop_after_two)]
+    ms.Model(net, job.loss_fn, fused).train(1, job.dataset(), callbacks)
+    steps, weights = zip(*seen)
+    assert steps == (1, 2, 3, 4)
+    assert weights[0] != weights[1] == weights[2] == weights[3]
+    assert fused.get_lr().item() == 0
+
+
+@pytest.mark.parametrize("optimizer", [mint.optim.AdamW, nn.Adam])
+def test_compiled_code_reads_the_count(optimizer):
+    net = job.network()
+    fused = msf.nn.FusedOptimizer(optimizer(net.trainable_params()))
+
+    @ms.jit
+    def step(*grads):
+        fused(grads)
+        return fused.global_step * 1
+
+    grads = [ms.ops.ones_like(weight) for weight in fused.parameters]
+    assert [step(*grads).item() for _ in range(2)] == [1, 2]
+
+
 @pytest.mark.parametrize("optimizer", [mint.optim.AdamW, nn.Adam])
 def test_a_callback_leaves_out_the_steps_that_it_skips(mode, optimizer):
     net, (x, y) = job.network(), job.arrays()

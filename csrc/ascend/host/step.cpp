@@ -10,11 +10,22 @@ namespace msf::ascend {
 namespace {
 
 MsfStepSettings addresses_of(const StepSettings& s) {
-  return {numbers_at(s.lr),       numbers_at(s.weight_decay), numbers_at(s.decoupled_decay),
-          numbers_at(s.rate1),    numbers_at(s.rate2),        numbers_at(s.correction),
-          numbers_at(s.epsilon),  numbers_at(s.adapt),        number_at(s.grad_scale),
-          number_at(s.is_taken),  number_at(s.ema_rate),      number_at(s.momentum),
-          number_at(s.dampening), number_at(s.coefficient),   MsfInteger{address(s.flags)}};
+  return {numbers_at(s.lr),
+          numbers_at(s.weight_decay),
+          numbers_at(s.decoupled_decay),
+          numbers_at(s.rate1),
+          numbers_at(s.rate2),
+          numbers_at(s.epsilon),
+          numbers_at(s.adapt),
+          number_at(s.grad_scale),
+          number_at(s.is_taken),
+          number_at(s.ema_rate),
+          number_at(s.step),
+          number_at(s.gain),
+          number_at(s.momentum),
+          number_at(s.dampening),
+          number_at(s.coefficient),
+          MsfInteger{address(s.flags)}};
 }
 
 // Without `sum_squares`, the step finds no squares and takes a trust ratio of 1.

@@ -94,9 +94,7 @@ struct WholeTile {
 };
 
 // Sqrt is not specified at 0.
-__aicore__ inline void set_to_root(WholeTile& x, const WholeTile& y) {
-  x.floats.sqrt(x.floats.max(y.floats, kSmallest));
-}
+__aicore__ inline void take_root(WholeTile& x) { x.floats.sqrt(x.floats.max(x.floats, kSmallest)); }
 
 // As in core/rule.h.
 __aicore__ inline void follow(WholeTile& shadow, const WholeTile& x, float rate,
