@@ -88,9 +88,8 @@ class DictGroup(UserDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         before = self.data.copy()
-        if key == "lr" and isinstance(
-            before[key], Parameter
-        ):  # Stock's schedulers need it to stay.
+        # Stock's schedulers need the rate to stay a Parameter.
+        if key == "lr" and isinstance(before[key], Parameter):
             write(before[key], check.number(key, as_number(value)))
         else:
             self.data[key] = value

@@ -162,9 +162,8 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
             return unscale, is_taken
         # A NaN norm gives NaN, as in clip_by_global_norm, so that a diverged step stays visible.
         is_within = norm <= self._clip_norm
-        return unscale * where(
-            is_within, 1.0, self._clip_norm / where(is_within, 1.0, norm)
-        ), is_taken
+        factor = where(is_within, 1.0, self._clip_norm / where(is_within, 1.0, norm))
+        return unscale * factor, is_taken
 
 
 def _copied(norm: Tensor) -> Tensor:
@@ -247,11 +246,10 @@ def _prepare(fused: FusedOptimizer, gradients: Any) -> bool:
     with compiling(False):
         _require_float32(weights)
         method.refresh()
+        own = [shadows[i] for i in averaged]
         hold(
             fused,
-            _averaged=_Part(method, weights, averaged, [shadows[i] for i in averaged])
-            if averaged
-            else None,
+            _averaged=_Part(method, weights, averaged, own) if averaged else None,
             _unaveraged=_Part(method, weights, unaveraged, ()) if unaveraged else None,
             _other_pairs=others,
         )
