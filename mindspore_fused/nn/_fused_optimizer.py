@@ -71,7 +71,6 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
             param_groups=method.param_groups,
             _method=method,
             _weights=weights,
-            _successes=(True,) * len(weights),  # A graph would recurse once for each.
             _clip_norm=limit,
             _skips=skips,
             _norm=state(f"fused_grad_norm.{weights[0].name}", np.float32(0)),
@@ -142,7 +141,9 @@ class FusedOptimizer(FullPrecision, nn.Optimizer):
             self._step_parts(gradients, settings, as_setting(rate))
             self.ema._finish(self._other_pairs, step, phase, acts, rate)
         self._method.count(is_taken)
-        return self._successes
+        # As `mint` does. After an error under a gradient, MindSpore does not run a jitted function
+        # that returns a tuple of constants.
+        return True
 
     def _step_parts(self, gradients: Sequence[Tensor], settings: Any, ema_rate: Any) -> None:
         if self._averaged is not None:
