@@ -4,6 +4,9 @@
 //   scaled   = ratio * (g + weight_decay * w)
 //   velocity = momentum * velocity + (1 - dampening) * scaled
 //   w       -= lr * velocity,  or with Nesterov  lr * (scaled + momentum * velocity)
+//
+// With kKeepIdleVelocity a momentum of 0 gives  w -= lr * scaled  and leaves the velocity, as SGD
+// does.
 #pragma once
 
 #include "core/options.h"
@@ -28,16 +31,21 @@ struct LarsTrust {
 
 struct Momentum {
   float momentum, undamped;
-  bool is_nesterov;
+  bool is_nesterov, is_idle;
 
   template <class Settings>
   MSF_RULE explicit Momentum(const Settings& s)
       : momentum(value_of(s.momentum)),
         undamped(1 - value_of(s.dampening)),
-        is_nesterov(value_of(s.flags) & kNesterov) {}
+        is_nesterov(value_of(s.flags) & kNesterov),
+        is_idle(momentum == 0 && (value_of(s.flags) & kKeepIdleVelocity)) {}
 
   template <class V>
   MSF_RULE void descend(V& weight, V& scaled, V& velocity, float lr) const {
+    if (is_idle) {
+      weight += scaled * -lr;
+      return;
+    }
     velocity *= momentum;
     velocity += scaled * undamped;
     if (is_nesterov) {

@@ -5,7 +5,13 @@
 
 namespace msf {
 
-enum LarsFlag : int64_t { kNesterov = 1, kUseClip = 2, kSkipZeroNorm = 4, kDecayInNorm = 8 };
+enum LarsFlag : int64_t {
+  kNesterov = 1,
+  kUseClip = 2,
+  kSkipZeroNorm = 4,
+  kDecayInNorm = 8,
+  kKeepIdleVelocity = 16
+};
 enum Causal : int64_t { kNotCausal, kTopLeft, kBottomRight };
 enum Activation : int64_t { kGelu, kGeluTanh, kRelu, kSilu };
 

@@ -33,12 +33,13 @@ from mindspore_fused._catalog._signature import (
 )
 
 # As in csrc/core/options.h.
-NESTEROV, USE_CLIP, SKIP_ZERO_NORM, DECAY_IN_NORM = 1, 2, 4, 8
+NESTEROV, USE_CLIP, SKIP_ZERO_NORM, DECAY_IN_NORM, KEEP_IDLE_VELOCITY = 1, 2, 4, 8, 16
 FLAGS = {
     "nesterov": NESTEROV,
     "use_clip": USE_CLIP,
     "skip_zero_norm": SKIP_ZERO_NORM,
     "decay_in_norm": DECAY_IN_NORM,
+    "keep_idle_velocity": KEEP_IDLE_VELOCITY,
 }
 
 
@@ -80,10 +81,13 @@ def lars(
     momentum: float = 0.9,
     dampening: float = 0.0,
     nesterov: bool = False,
+    keep_idle_velocity: bool = False,
     **settings: Any,
 ) -> tuple[Array, Array]:
     """The new weight and velocity."""
     g = lars_gradient(w, grad, lr, **settings)
+    if keep_idle_velocity and momentum == 0:
+        return w - lr * g, velocity
     velocity = momentum * velocity + (1 - dampening) * g
     return w - lr * (g + momentum * velocity if nesterov else velocity), velocity
 
@@ -164,6 +168,7 @@ SAMPLES = list_samples(
     _PER_TENSOR.but(flags=USE_CLIP, epsilon=2.0, dtypes={"velocities": "float32"}),
     _PER_TENSOR.but(flags=SKIP_ZERO_NORM),
     _PER_TENSOR.but(flags=DECAY_IN_NORM),
+    _PER_TENSOR.but(LARS_UPDATE, flags=KEEP_IDLE_VELOCITY, momentum=0.0),
 )
 
 # A step that is large enough for a check to see.

@@ -24,7 +24,7 @@ from mindspore_fused._catalog._signature import (
     Updated,
     Workspace,
 )
-from mindspore_fused._catalog.lars import FLAGS, NESTEROV, lars_gradient
+from mindspore_fused._catalog.lars import FLAGS, KEEP_IDLE_VELOCITY, NESTEROV, lars_gradient
 
 
 def _adam(
@@ -42,10 +42,13 @@ def _adam(
 def _momentum(w: Array, g: Array, velocity: Array, **s: Any) -> tuple[Array, ...]:
     if s.get("adapt"):
         trust = {name: s[name] for name in ("weight_decay", "coefficient", "epsilon")}
-        flags = {name: bool(s["flags"] & bit) for name, bit in FLAGS.items() if bit != NESTEROV}
+        options = ("use_clip", "skip_zero_norm", "decay_in_norm")
+        flags = {name: bool(s["flags"] & FLAGS[name]) for name in options}
         g = lars_gradient(w, g, s["lr"], **trust, **flags)
     else:
         g = g + s["weight_decay"] * w
+    if s["flags"] & KEEP_IDLE_VELOCITY and s["momentum"] == 0:
+        return w - s["lr"] * g, velocity
     velocity = s["momentum"] * velocity + (1 - s["dampening"]) * g
     return w - s["lr"] * (
         g + s["momentum"] * velocity if s["flags"] & NESTEROV else velocity
@@ -148,6 +151,7 @@ _LISTS = list_samples(
     ),
     _PER_TENSOR.but(LAMB.with_ema, LARS.with_ema, is_taken=0.0),
     _PER_TENSOR.but(ADAM.with_ema, MOMENTUM.with_ema, ema_rate=0.0, flags=NESTEROV),
+    _PER_TENSOR.but(MOMENTUM.with_ema, LARS.plain, flags=KEEP_IDLE_VELOCITY, momentum=0.0),
     *[_PER_TENSOR.but(*LARS, flags=bit) for bit in (0, *FLAGS.values())],
 )
 SAMPLES = Samples(_LISTS.variants, _LISTS.edges, _LISTS.large, [_LISTS.huge[0].but(ADAM.with_ema)])

@@ -17,6 +17,8 @@ from mindspore_fused.nn._state import as_typed, recall, state, write
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._numbers import as_number
 
+_SETTINGS = ("lr", "weight_decay", "momentum")
+
 
 @ms.jit_class
 class Rates:
@@ -109,6 +111,8 @@ class ParamGroup(UserDict):
         self.shared: set[str] = set()  # Settings that are one value for several groups.
 
     def __getitem__(self, key: str) -> Any:
+        if key in _SETTINGS and key not in self.data:
+            raise KeyError(f"{key} cannot be read: it follows a schedule, or there is none")
         value = self.data[key]
         return value.get() if isinstance(value, _Setting) else value
 
@@ -117,7 +121,7 @@ class ParamGroup(UserDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         setting, _, suffix = key.rpartition("_")
-        if key in ("lr", "weight_decay", "momentum"):
+        if key in _SETTINGS:
             if key not in self.data:
                 raise ValueError(f"{key} cannot be set: it follows a schedule, or there is none")
             self._set(key, check.number(key, as_number(value)))

@@ -1,4 +1,4 @@
-"""Stock's SGD does not dampen its first step, which ones in `stat` mark as yet to come."""
+"""Stock's SGD does not dampen its first step with momentum. Ones in `stat` mark it as to come."""
 
 from __future__ import annotations
 
@@ -24,11 +24,9 @@ class SgdStart:
         """Call it before each step: it clears the marks."""
         # Not one of its elements, which would be a view of what the copy writes as it runs.
         is_first = read(global_norm((self.smallest,)))
-        clears = where(is_taken, is_first, 0.0)
+        clears = where(is_taken, where(read(self.momentum) > 0, is_first, 0.0), 0.0)
         if isinstance(clears, Tensor) or clears:
             copy_into(self.marks, self.velocities, clears)  # Which are still zero then.
         if self.dampening == 0:
             return 0.0
-        return as_setting(
-            where(is_first > 0, 0.0, where(read(self.momentum) > 0, self.dampening, 0.0))
-        )
+        return as_setting(where(is_first > 0, 0.0, self.dampening))

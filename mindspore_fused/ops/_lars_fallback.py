@@ -7,7 +7,13 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, ops
 
-from mindspore_fused._catalog.lars import DECAY_IN_NORM, NESTEROV, SKIP_ZERO_NORM, USE_CLIP
+from mindspore_fused._catalog.lars import (
+    DECAY_IN_NORM,
+    KEEP_IDLE_VELOCITY,
+    NESTEROV,
+    SKIP_ZERO_NORM,
+    USE_CLIP,
+)
 from mindspore_fused.ops._precision import (
     AMOUNT,
     DIVISOR,
@@ -80,6 +86,18 @@ def lars_gradient(
     return ops.select(adapt.reshape(()) != 0, ratio * decayed, g)
 
 
+def with_momentum(
+    g: Tensor, velocity: Tensor, momentum: Tensor, dampening: Tensor, flags: int
+) -> tuple[Tensor, Tensor]:
+    """The direction of the step, and the new velocity."""
+    v = velocity * momentum + g * (1 - dampening)
+    direction = g + v * momentum if flags & NESTEROV else v
+    if flags & KEEP_IDLE_VELOCITY:
+        is_idle = momentum == 0
+        return ops.select(is_idle, g, direction), ops.select(is_idle, velocity, v)
+    return direction, v
+
+
 def _scale_one(
     _momentum: Any,
     _dampening: Any,
@@ -115,7 +133,7 @@ def _step_one(
     momentum, dampening = scalar_as(momentum, dtype), scalar_as(dampening, dtype)
     w = cast(param, dtype)
     g = lars_gradient(trust, flags, adapt, lr, decay, w, grad)
-    v = cast(velocity, dtype) * momentum + g * (1 - dampening)
+    direction, v = with_momentum(g, cast(velocity, dtype), momentum, dampening, flags)
     assign(velocity, v)
-    assign(param, w - scalar_as(lr, dtype) * (g + v * momentum if flags & NESTEROV else v))
+    assign(param, w - scalar_as(lr, dtype) * direction)
     return True

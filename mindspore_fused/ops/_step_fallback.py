@@ -8,10 +8,9 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from mindspore_fused._catalog.lars import NESTEROV
 from mindspore_fused._runtime import staged
 from mindspore_fused.ops._ema import fallback_average
-from mindspore_fused.ops._lars_fallback import lars_gradient, norm, one_each
+from mindspore_fused.ops._lars_fallback import lars_gradient, norm, one_each, with_momentum
 from mindspore_fused.ops._precision import cast, scalar_as
 
 _for_each = ops.HyperMap()
@@ -130,7 +129,7 @@ def _momentum(
         adapts = _scalar(adapt)
         adapted = lars_gradient((coefficient, epsilon, 1.0), flags, adapts, lr, decay, w, scaled)
         g = ops.select(adapts != 0, adapted, g)
-    v = velocity * momentum + g * (1 - dampening)
+    direction, v = with_momentum(g, velocity, momentum, dampening, flags)
     _keep(is_taken, velocity, v)
-    _keep(is_taken, w, w - _scalar(lr) * (g + v * momentum if flags & NESTEROV else v))
+    _keep(is_taken, w, w - _scalar(lr) * direction)
     return True

@@ -69,6 +69,37 @@ def test_eager_scalars_as_on_an_accelerator(name):
         assert_follows_float64(name, 8)
 
 
+def _unadapted_lars(optimizer):
+    return msf.nn.LARS(optimizer, lars_filter=lambda _: False)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "kernel"),
+    [
+        (FusedOptimizer, "MomentumStep"),
+        (_unadapted_lars, "LarsUpdate"),
+        (lambda sgd: FusedOptimizer(_unadapted_lars(sgd)), "LarsStep"),
+    ],
+)
+def test_sgd_leaves_its_state_alone_while_the_momentum_is_0(route, compiled, wrap, kernel):
+    w, twin = parameter([0.0]), parameter([0.0])
+    own, stock = (nn.SGD([weight], 0.5, 0.0, dampening=0.25) for weight in (w, twin))
+    wrapped, velocity, want = wrap(own), None, 0.0
+    with route.running(kernel):
+        step = compiled(opt.step_of(wrapped))
+        for g, momentum in enumerate((0.0, 0.0, 0.5, 0.75, 0.0, 0.5), start=1):
+            wrapped.param_groups[0]["momentum"] = momentum
+            step(tensor([g]))
+            ms.ops.assign(stock.momentum, tensor(momentum))
+            stock((tensor([g]),))
+            if momentum:
+                velocity = g if velocity is None else momentum * velocity + 0.75 * g
+            want -= 0.5 * (velocity if momentum else g)
+            assert w.item() == twin.item() == want
+            assert own.accum[0].item() == stock.accum[0].item()
+            assert own.stat[0].item() == stock.stat[0].item()
+
+
 def pytorch_twin(name):
     torch = pytest.importorskip("torch", reason="PyTorch 2.13 needs Python 3.10")
 

@@ -131,6 +131,13 @@ def test_groups_that_share_a_setting_say_so(wrapper, key):
         groups[1][key] *= 0.5
 
 
+def test_a_scheduled_rate_is_not_in_a_group():
+    group = FusedOptimizer(nn.SGD([parameter([1.0])], [0.5, 0.25])).param_groups[0]
+    with pytest.raises(KeyError, match="lr cannot be read: it follows a schedule"):
+        _ = group["lr"]
+    assert group.get("lr") is None
+
+
 def test_no_assignment_is_ignored():
     w = parameter([0.0])
     fused = FusedOptimizer(nn.Adam([w], 0.5))
