@@ -168,7 +168,7 @@ SAMPLES = list_samples(
     _PER_TENSOR.but(flags=USE_CLIP, epsilon=2.0, dtypes={"velocities": "float32"}),
     _PER_TENSOR.but(flags=SKIP_ZERO_NORM),
     _PER_TENSOR.but(flags=DECAY_IN_NORM),
-    _PER_TENSOR.but(LARS_UPDATE, flags=KEEP_IDLE_VELOCITY, momentum=0.0),
+    *[_PER_TENSOR.but(LARS_UPDATE, flags=bit, momentum=0.0) for bit in (0, KEEP_IDLE_VELOCITY)],
 )
 
 # A step that is large enough for a check to see.

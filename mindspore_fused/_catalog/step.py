@@ -151,6 +151,7 @@ _LISTS = list_samples(
     ),
     _PER_TENSOR.but(LAMB.with_ema, LARS.with_ema, is_taken=0.0),
     _PER_TENSOR.but(ADAM.with_ema, MOMENTUM.with_ema, ema_rate=0.0, flags=NESTEROV),
+    _PER_TENSOR.but(MOMENTUM.with_ema, LARS.plain, flags=0, momentum=0.0),
     _PER_TENSOR.but(MOMENTUM.with_ema, LARS.plain, flags=KEEP_IDLE_VELOCITY, momentum=0.0),
     *[_PER_TENSOR.but(*LARS, flags=bit) for bit in (0, *FLAGS.values())],
 )
