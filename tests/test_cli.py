@@ -44,7 +44,7 @@ def test_check(target, capsys):
         assert not is_promised or rows[f"{workload.name}, compiled"] == "kernel"
     on_kernels = list(rows.values()).count("kernel")
     assert f"{len(rows)} of {len(rows)} match float64. {on_kernels} ran on" in report
-    assert rows["lars: 6 variants in float16"] == "kernel"
+    assert rows["lars: 8 variants in float16"] == "kernel"
 
 
 @pytest.fixture

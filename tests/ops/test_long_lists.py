@@ -8,7 +8,7 @@ from mindspore import nn
 import mindspore_fused as msf
 from mindspore_fused import ops
 from mindspore_fused.ops import _list_results
-from mindspore_fused.ops._lars_fallback import _one_each
+from mindspore_fused.ops._lars_fallback import one_each
 from tests import reference
 from tests.backends import ASCEND, BEST_CPU
 from tests.numeric import assert_all_close, assert_close, exact, normal, parameter, tensor
@@ -126,6 +126,6 @@ def test_as_many_through_the_glue(target):
 def test_the_fallback_repeats_a_setting_as_often():
     @ms.jit
     def total(x):
-        return ms.ops.addn(_one_each(x, 1101))
+        return ms.ops.addn(one_each(x, 1101))
 
     assert_close(total(tensor(2)), 2202)
