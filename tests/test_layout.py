@@ -19,7 +19,7 @@ LAYERS = [
     {"_runtime"},
     {"ops"},
     {"nn"},
-    {"fusion", "train"},
+    {"fusion", "missing_ops", "train"},
     {"__init__"},
     {"benchmark"},
     {"_check"},
@@ -55,6 +55,12 @@ def layer(module):
 def test_imports_run_one_way():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)
     assert not [(a, b) for a, used in GRAPH.items() for b in used if layer(b) > layer(a)]
+
+
+def test_only_the_package_itself_imports_the_stand_ins():
+    folder = "mindspore_fused.missing_ops"
+    users = {a for a, used in GRAPH.items() if any(b.startswith(folder) for b in used)}
+    assert {name for name in users if not name.startswith(folder)} == {"mindspore_fused"}
 
 
 def test_what_runs_without_mindspore_does_not_import_it():

@@ -2,7 +2,7 @@
 
 from mindspore_fused._runtime import between_kernels
 from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
-from mindspore_fused._runtime.autograd import is_constant, is_tracing, no_gradient
+from mindspore_fused._runtime.autograd import is_constant, is_differentiating, is_tracing, no_gradient
 from mindspore_fused._runtime.cells import (
     PRECISION_FLAGS,
     Layout,
@@ -32,7 +32,7 @@ from mindspore_fused._runtime.choice import (
 )
 from mindspore_fused._runtime.devices import is_ampere_or_newer, is_on_ascend, is_on_cpu
 from mindspore_fused._runtime.exports import is_for_onnx
-from mindspore_fused._runtime.front_end import aside, mind_ir
+from mindspore_fused._runtime.front_end import aside, mind_ir, runs_eagerly
 from mindspore_fused._runtime.interrupts import uninterrupted
 from mindspore_fused._runtime.kernel import Bind, Kernel, Op, Vendor, count_of
 from mindspore_fused._runtime.staging import (
@@ -82,6 +82,7 @@ __all__ = [
     "has_leaky_sum",
     "is_ampere_or_newer",
     "is_constant",
+    "is_differentiating",
     "is_eager",
     "is_for_onnx",
     "is_on_ascend",
@@ -95,6 +96,7 @@ __all__ = [
     "narrow_products",
     "no_gradient",
     "precision_flags",
+    "runs_eagerly",
     "set_class",
     "shape_check",
     "shapes_of",

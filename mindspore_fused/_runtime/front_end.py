@@ -8,11 +8,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Callable
 from unittest.mock import patch
 
 from mindspore import nn
 
+from mindspore_fused._runtime.amp import without_amp
 from mindspore_fused._runtime.private_apis import ModelProto, compile_cell, graph_as_bytes
 
 _STDERR = 2
@@ -31,6 +32,21 @@ def aside(*, eagerly: bool) -> Iterator[None]:
         stack.callback(os.dup2, kept, _STDERR)
         os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), _STDERR)
         yield
+
+
+def runs_eagerly(call: Callable[[], Any]) -> bool:
+    """Whether MindSpore has the kernels for `call` on this device. Only a try tells."""
+
+    def run() -> None:
+        result = call()
+        (result[0] if isinstance(result, tuple) else result).asnumpy()
+
+    try:
+        with aside(eagerly=True):
+            without_amp(run)  # It also takes the errors that are still on their way.
+    except RuntimeError:
+        return False
+    return True
 
 
 @contextmanager
