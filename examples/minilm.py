@@ -30,12 +30,8 @@ def main() -> None:
     batch = transformers.AutoTokenizer.from_pretrained(NAME)(
         SENTENCES, padding=True, return_tensors="np"
     )
+    msf.add_missing_cpu_ops()
     model = BertModel.from_pretrained(NAME)
-    # mint's Embedding has no CPU kernel, and is none of this package's business.
-    for name, cell in list(model.embeddings.name_cells().items()):
-        if isinstance(cell, ms.mint.nn.Embedding):
-            table = ms.nn.Embedding(*cell.weight.shape, embedding_table=cell.weight.value())
-            setattr(model.embeddings, name, table)
     print(msf.fuse(model))
 
     ours = model(**{name: ms.Tensor(values) for name, values in batch.items()})[0].asnumpy()

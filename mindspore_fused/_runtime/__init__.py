@@ -2,7 +2,12 @@
 
 from mindspore_fused._runtime import between_kernels
 from mindspore_fused._runtime.amp import leaf_for_rewriting, without_amp
-from mindspore_fused._runtime.autograd import is_constant, is_differentiating, is_tracing, no_gradient
+from mindspore_fused._runtime.autograd import (
+    is_constant,
+    is_differentiating,
+    is_tracing,
+    no_gradient,
+)
 from mindspore_fused._runtime.cells import (
     PRECISION_FLAGS,
     Layout,
@@ -11,6 +16,7 @@ from mindspore_fused._runtime.cells import (
     can_bypass,
     copy_cell,
     forget_graphs,
+    has_own_construct,
     is_persistent,
     is_wrapped,
     member_names,
@@ -80,6 +86,7 @@ __all__ = [
     "has_copy_in_place",
     "has_cpu_kernels",
     "has_leaky_sum",
+    "has_own_construct",
     "is_ampere_or_newer",
     "is_constant",
     "is_differentiating",

@@ -21,7 +21,7 @@ from mindspore_fused._runtime.staging import is_eager, staged
 
 
 @staged
-def _stays_here(x: Any) -> bool:
+def stays_here(x: Any) -> bool:
     is_direct = is_eager() and has_cpu_kernels() and not is_tracing()
     return is_direct and x.dtype in (ms.float32, ms.float16, ms.bool_) and 0 not in x.shape
 
@@ -40,7 +40,7 @@ def _in_numpy(forward: Callable[..., Any], backward: Callable[[Any], Any], *inpu
 
 
 def reshape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return _reshape_here(x, shape) if _stays_here(x) else x.reshape(shape)
+    return _reshape_here(x, shape) if stays_here(x) else x.reshape(shape)
 
 
 def _reshape_here(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -48,9 +48,17 @@ def _reshape_here(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return _in_numpy(lambda array: array.reshape(shape), lambda dy: (reshape(dy, before),), x)
 
 
+def swap_heads(x: Tensor) -> Tensor:
+    """Between (B, S, H, D) and (B, H, S, D). One token needs no transposition."""
+    batch, first, second, size = x.shape
+    return (
+        reshape(x, (batch, second, first, size)) if first == 1 or second == 1 else x.swapaxes(1, 2)
+    )
+
+
 def split(x: Tensor, size: int, axis: int) -> tuple[Tensor, ...]:
     """Into parts of `size`, which divides the axis."""
-    return _split_here(x, size, axis) if _stays_here(x) else tuple(ops.split(x, size, axis))
+    return _split_here(x, size, axis) if stays_here(x) else tuple(ops.split(x, size, axis))
 
 
 def _split_here(x: Tensor, size: int, axis: int) -> Any:
@@ -78,7 +86,7 @@ def _join(parts: Sequence[Tensor], size: int, axis: int) -> Tensor:
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
-    return _add_here(a, b) if _stays_here(a) and _are_alike(a, b) else a + b
+    return _add_here(a, b) if stays_here(a) and _are_alike(a, b) else a + b
 
 
 @staged
@@ -101,7 +109,7 @@ def fork(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @staged
 def _is_recorded_here(x: Any) -> bool:
-    return is_eager() and is_differentiating() and _stays_here(x)
+    return is_eager() and is_differentiating() and stays_here(x)
 
 
 def _fork_here(x: Tensor) -> Any:

@@ -7,6 +7,7 @@ import inspect
 import time
 from functools import cache
 from operator import is_
+from types import MethodType
 from typing import Any, Callable
 
 from mindspore import float16, nn
@@ -27,9 +28,14 @@ PRECISION_FLAGS = frozenset({"fp16", "fp32", "bf16"})
 _MEMBER_TABLES = ("_params", "_params_list", "_buffers", "_cells")
 
 
+def has_own_construct(cell: nn.Cell) -> bool:
+    """Code that wraps `construct` for a while, as mindone does, leaves the class's on the Cell."""
+    return "construct" in vars(cell) and cell.construct != MethodType(type(cell).construct, cell)
+
+
 def is_wrapped(cell: nn.Cell) -> bool:
     """Whether calling it does more than run its class's `construct`."""
-    return "construct" in vars(cell) or any(getattr(cell, name, None) for name in _AROUND_A_CALL)
+    return has_own_construct(cell) or any(getattr(cell, name, None) for name in _AROUND_A_CALL)
 
 
 def can_bypass(child: nn.Cell, parent: nn.Cell) -> bool:
@@ -108,6 +114,8 @@ def adopt_members(cell: nn.Cell, other: nn.Cell) -> None:
 
 def set_class(cell: nn.Cell, new_class: type) -> None:
     """All else stays: Parameters, hooks, flags, and every reference to the Cell."""
+    if not has_own_construct(cell):
+        vars(cell).pop("construct", None)
     object.__setattr__(cell, "__class__", new_class)
     object.__setattr__(cell, "_lazy_construct_sig", None)
     recomputed = getattr(cell, "_recompute_cell", None)

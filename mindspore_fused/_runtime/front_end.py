@@ -44,7 +44,7 @@ def runs_eagerly(call: Callable[[], Any]) -> bool:
     try:
         with aside(eagerly=True):
             without_amp(run)  # It also takes the errors that are still on their way.
-    except RuntimeError:
+    except RuntimeError:  # NotImplementedError is one.
         return False
     return True
 

@@ -48,6 +48,10 @@ def _blank(fused: type, onto: Any) -> Any:
     return new_class.__new__(new_class)
 
 
+def class_name(named: Any) -> str:
+    return f"{named.__module__}.{named.__qualname__}"
+
+
 def original_class(cell: Any) -> Any:
     """The class that it would have without this package."""
     kind = type(cell)

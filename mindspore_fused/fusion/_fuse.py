@@ -19,10 +19,12 @@ from mindspore_fused.fusion._change import (
     original_class,
     skips_dropout,
 )
+from mindspore_fused.fusion._cpu_gaps import gaps_in
 from mindspore_fused.fusion._planned import Planned
 from mindspore_fused.fusion._report import Report
 from mindspore_fused.fusion._rules import changes_for
 from mindspore_fused.fusion._unknown_cells import UnknownCells
+from mindspore_fused.fusion.mindone import is_whole_model
 from mindspore_fused.fusion.reading.examples import calls_in
 from mindspore_fused.ops._checks import is_narrow
 
@@ -56,8 +58,12 @@ def fuse(
     report, cells = Report(), list(model.cells_and_names())
     try:
         ruled = _apply_rules(report, cells)
+        report.will_fail = gaps_in(cells)
+        report._classes |= {
+            n: original_class(c).__name__ for n, c in cells if n in report.will_fail
+        }
         # After the rules, without which a model of `mint` cells cannot run on a CPU.
-        examples = {} if example_inputs is None else calls_in(model, example_inputs)
+        examples = {} if example_inputs is None else _examples(report, model, example_inputs)
         ruled |= {id(cell) for _, cell in cells if _is_done(cell, examples.get(id(cell), []))}
         unknown = UnknownCells(ruled, examples)
         unknown.visit(model)
@@ -90,9 +96,20 @@ def _apply_rules(report: Report, cells: list[tuple[str, nn.Cell]]) -> set[int]:
     return ruled
 
 
+def _examples(report: Report, model: nn.Cell, inputs: Any) -> dict[int, list[Any]]:
+    try:
+        return calls_in(model, inputs)
+    except ValueError as error:
+        if not report.will_fail:
+            raise
+        raise ValueError(f"{next(iter(report.will_fail.values()))}, since {error}") from error
+
+
 def _is_done(cell: nn.Cell, examples: list[Any]) -> bool:
     if isinstance(cell, Planned):
         return bool(vars(cell)["_fused_guard"].is_current(cell, examples))
+    if is_whole_model(cell):  # Its code names every loss that mindone has.
+        return True
     is_ours = type(cell).__module__.startswith("mindspore_fused.")
     return is_ours and not _products.is_dense_layer(cell)
 

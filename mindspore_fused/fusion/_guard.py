@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import Tensor, nn
 
 from mindspore_fused._runtime import TensorSpec
-from mindspore_fused.fusion._plans import Attention, Cover
+from mindspore_fused.fusion._plans import Attention, Cover, CrossEntropy
 from mindspore_fused.fusion.reading.calls import (
     ANY_RANK,
     PLAIN_ARGUMENTS,
@@ -72,10 +72,13 @@ def _admits(cover: Cover, given: dict[str, Any]) -> bool:
         return False
     if not all(_is_like(given[name], wanted) for name, wanted in cover.call.items()):
         return False
+    if isinstance(cover.plan, CrossEntropy):  # The Cell's own code might broadcast the target.
+        sizes = zip(*[given[name].shape for name in cover.plan.operands])
+        return all(a == b or min(a, b) < 0 for a, b in sizes)
     if not isinstance(cover.plan, Attention):
         return True
-    sizes = [zip(cover.call[name].shape, given[name].shape) for name in cover.plan.operands]
-    tied = {size for pairs in sizes for wanted, size in pairs if wanted == TIED}
+    paired = [zip(cover.call[name].shape, given[name].shape) for name in cover.plan.operands]
+    tied = {size for pairs in paired for wanted, size in pairs if wanted == TIED}
     return len(tied) <= 1 and _fit_together(cover.plan, given)
 
 

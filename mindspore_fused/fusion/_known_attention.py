@@ -58,18 +58,30 @@ class KnownAttention(Fused):
         dropout = getattr(self, self._fused_dropout)
         return isinstance(dropout, nn.Dropout) and dropout.keep_prob != 1 and dropout.p != 0
 
+    def _fused_is_training(self: Any) -> bool:
+        return bool(getattr(self, self._fused_dropout).training)
+
     def _fused_attend(
-        self: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, scale: Any, layout: str
+        self: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Any,
+        scale: Any,
+        layout: str,
+        causal: Any = False,
     ) -> Tensor:
         k, v, dtype = cast(k, q.dtype), cast(v, q.dtype), compute_dtype_of(self)
-        return ops.attention(q, k, v, None, bias, scale=scale, layout=layout, compute_dtype=dtype)
+        return ops.attention(
+            q, k, v, None, bias, causal=causal, scale=scale, layout=layout, compute_dtype=dtype
+        )
 
 
 @staged
-def _takes_kernel(cell: Any) -> bool:
+def takes_kernel(cell: Any) -> bool:
     if cell._fused_fault(cell):
         return False
-    drops = getattr(cell, cell._fused_dropout).training and cell._fused_drops()
+    drops = cell._fused_is_training() and cell._fused_drops()
     return not (drops and not skips_dropout(cell) and say_once_that_attention_is_slow("dropout"))
 
 
@@ -102,7 +114,7 @@ class MindcvViT(_Mindcv):
     }
 
     def construct(self: Any, x: Tensor) -> Tensor:
-        if not _takes_kernel(self):
+        if not takes_kernel(self):
             return self._original_construct(x)
         packed = reshape(self.qkv(x), (x.shape[0], x.shape[1], 3 * self.num_heads, self.head_dim))
         q, k, v = split(packed, self.num_heads, 2)
@@ -128,7 +140,7 @@ class MindcvSwin(_Mindcv):
 
     def construct(self: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
         is_shift = mask is None or (mask.ndim == 5 and mask.shape[0] == 1 and mask.dtype in _FLOATS)
-        if not (is_shift and _takes_kernel(self)):
+        if not (is_shift and takes_kernel(self)):
             return self._original_construct(x, mask)
         heads = (x.shape[0], x.shape[1], self.num_heads, x.shape[2] // self.num_heads)
         q, k, v = reshape(self.q(x), heads), reshape(self.k(x), heads), reshape(self.v(x), heads)
@@ -164,7 +176,7 @@ class MindoneBert(KnownAttention):
         x, bias = hidden_states, attention_mask
         is_plain = head_mask is None and encoder_hidden_states is None and past_key_value is None
         is_additive = bias is None or bias.dtype in _FLOATS
-        if not (is_plain and is_additive) or output_attentions or not _takes_kernel(self):
+        if not (is_plain and is_additive) or output_attentions or not takes_kernel(self):
             rest = (
                 encoder_hidden_states,
                 encoder_attention_mask,

@@ -12,7 +12,7 @@ from mindspore_fused._runtime import PRECISION_FLAGS, is_eager, staged, without_
 from mindspore_fused.fusion import _run_plans
 from mindspore_fused.fusion._change import Change, Fused, graft, original_class, skips_dropout
 from mindspore_fused.fusion._guard import Guard
-from mindspore_fused.fusion._plans import Attention, Gelu, LayerNorm, Plan
+from mindspore_fused.fusion._plans import Attention, CrossEntropy, Gelu, LayerNorm, Plan, RmsNorm
 from mindspore_fused.fusion.reading.calls import (
     ANY_RANK,
     dtype_named,
@@ -79,6 +79,10 @@ class Planned(Fused):
         if op == "LayerNorm":
             weight, bias = self._fused_part(plan[0]), self._fused_part(plan[1])
             return without_amp(_run_plans.layer_norm, x, weight, bias, plan[2], dtype)
+        if op == "RmsNorm":
+            return without_amp(_run_plans.rms_norm, x, self._fused_part(plan[0]), plan[1], dtype)
+        if op == "CrossEntropy":
+            return without_amp(_run_plans.cross_entropy, x, values[places[1]], plan, dtype)
         projections, output_dropout = plan[0], plan[-1]
         weights = [(self._fused_part(p[0]), self._fused_part(p[3])) for p in projections]
         operands, narrow = [values[i] for i in places], compute_dtype_of(self)
@@ -103,7 +107,13 @@ class Planned(Fused):
         return self
 
 
-_NAMES = {Gelu: "GELU", LayerNorm: "LayerNorm", Attention: "attention"}
+_NAMES = {
+    Gelu: "GELU",
+    LayerNorm: "LayerNorm",
+    RmsNorm: "RMSNorm",
+    CrossEntropy: "cross-entropy",
+    Attention: "attention",
+}
 
 
 def change_for(cell: nn.Cell, finding: Finding) -> Change:

@@ -24,6 +24,18 @@ class LayerNorm(NamedTuple):
     eps: float
 
 
+class RmsNorm(NamedTuple):
+    operands: tuple[str, ...]
+    weight: Path
+    eps: float
+
+
+class CrossEntropy(NamedTuple):
+    operands: tuple[str, ...]  # The logits, and the labels or their probabilities.
+    one_hot: tuple[float, ...]  # What a label gives its own class and each other. Or empty.
+    reduction: str
+
+
 class Projection(NamedTuple):
     weight: Path
     shape: tuple[int, int]  # The weight's, as a matrix.
@@ -64,7 +76,12 @@ class Attention(NamedTuple):
         return {"B": query[batch], "H": self.heads, "Q": query[along], "K": key[along]}
 
 
-Plan = Union[Gelu, LayerNorm, Attention]
+RowPlan = Union[Gelu, LayerNorm, RmsNorm]
+Plan = Union[RowPlan, CrossEntropy, Attention]
+
+
+def weights_of(plan: RowPlan) -> set[Path]:
+    return {getattr(plan, name, ()) for name in ("weight", "bias")} - {()}
 
 
 class Cover(NamedTuple):

@@ -7,11 +7,12 @@ from typing import Any
 from mindspore import mint, nn
 
 from mindspore_fused import nn as fused_nn
-from mindspore_fused._runtime import is_on_cpu, why_no_kernels
+from mindspore_fused._runtime import has_own_construct, is_on_cpu, why_no_kernels
 from mindspore_fused.fusion import _grafts
 from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, graft, original_class
 from mindspore_fused.fusion._known_attention import KnownAttention
 from mindspore_fused.fusion._planned import Planned
+from mindspore_fused.fusion.mindone.interface import ThroughInterface
 from mindspore_fused.nn._dense import NARROW, has_stock_ops
 
 _LAYERS = (nn.Dense, mint.nn.Linear)
@@ -31,7 +32,7 @@ def change_for_layer(cell: nn.Cell) -> Outcome | None:
             f"a subclass of {'Dense' if isinstance(cell, nn.Dense) else 'Linear'} may compute "
             "something else. By hand: subclass msf.nn.Dense, or call msf.ops.dense"
         )
-    if "construct" in vars(cell):
+    if has_own_construct(cell):
         return Skip("it has a construct of its own")
     if type(cell) is nn.Dense and not has_stock_ops(cell):
         return Skip("its matmul or bias_add was replaced")
@@ -46,7 +47,7 @@ def has_products(cell: Any) -> bool:
     if isinstance(cell, Planned):
         return cell._fused_is_attention()
     kinds = (fused_nn.Dense, fused_nn.MultiheadAttention, _grafts.MintLinear, KnownAttention)
-    return isinstance(cell, kinds)
+    return isinstance(cell, (*kinds, ThroughInterface))
 
 
 def change_of_precision(cell: nn.Cell, is_narrow: bool) -> Change | None:

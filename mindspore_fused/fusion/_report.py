@@ -19,12 +19,14 @@ _NAMES_OF_FUSED = 3
 
 class Report:
     """`fused` maps the names of cells to what they became, and `skipped` to why they did not.
-    `dropout` maps those with attention dropout to what that means for them."""
+    `dropout` maps those with attention dropout to what that means for them, and `will_fail` those
+    that cannot run on this CPU to the cure."""
 
     def __init__(self) -> None:
         self.fused: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
         self.dropout: dict[str, str] = {}
+        self.will_fail: dict[str, str] = {}
         self._precision = ""
         self._classes: dict[str, str] = {}
         self._originals: list[tuple[nn.Cell, Change]] = []
@@ -61,13 +63,14 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{len(self.fused)} fused, {len(self.skipped)} skipped"]
         sections = {"fused": self.fused, "skipped": self.skipped, "dropout in": self.dropout}
+        sections["will fail in"] = self.will_fail
         for heading, entries in sections.items():
             groups = defaultdict(list)
             for name, text in entries.items():
                 groups[self._classes.get(name, "Cell"), text].append(name or "the model")
             for (class_name, text), names in groups.items():
                 lines.append(f"  {heading} {len(names)} {class_name}: {text}")
-                if entries is self.fused and len(names) > _NAMES_OF_FUSED + 1:
+                if entries is not self.skipped and len(names) > _NAMES_OF_FUSED + 1:
                     names = [*names[:_NAMES_OF_FUSED], f"and {len(names) - _NAMES_OF_FUSED} more"]
                 wrapped = textwrap.wrap(", ".join(names), 94, break_long_words=False)
                 lines += [f"      {line}" for line in wrapped]

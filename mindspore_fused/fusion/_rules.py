@@ -11,9 +11,17 @@ import mindspore as ms
 from mindspore import mint, nn
 
 from mindspore_fused import nn as fused_nn
-from mindspore_fused._runtime import is_on_ascend, is_on_cpu, takes_vendors, why_no_kernels
+from mindspore_fused._runtime import (
+    has_own_construct,
+    is_on_ascend,
+    is_on_cpu,
+    takes_vendors,
+    why_no_kernels,
+)
 from mindspore_fused.fusion import _grafts, _known_attention
-from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, graft
+from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, class_name, graft
+from mindspore_fused.fusion.mindone import bert, gpt2, interface, llama, losses
+from mindspore_fused.fusion.mindone.parts import ACTIVATIONS
 from mindspore_fused.fusion.reading.sightings import ATTENTION, BY_HAND
 
 Builder = Callable[[Any], Any]
@@ -68,31 +76,56 @@ def _same_call(description: str, fused: Any, cell: Any, **attributes: Any) -> Ou
     return Change(description, graft(fused, cell), attributes)
 
 
-def _attention(fused: Any, cell: Any) -> Outcome:
+def _attention(fused: Any, cell: Any, description: str = "attention") -> Outcome:
     if fault := fused._fused_fault(cell):
         return Skip(f"{fault}. By hand: {BY_HAND[ATTENTION]}")
-    return _same_call("attention", fused, cell)
+    return _same_call(description, fused, cell)
 
 
-def _name(cell_type: type) -> str:
-    return f"{cell_type.__module__}.{cell_type.__qualname__}"
+def _through_interface(cell: nn.Cell) -> Outcome:
+    if fault := interface.fault_of(cell):
+        return Skip(fault)
+    description = "attention, through mindone's AttentionInterface, in eager calls"
+    return Change(description, graft(interface.ThroughInterface, cell))
+
+
+def _like_llama(family: str) -> dict[str, Rule]:
+    rules: dict[str, Callable[[Any], Rule]] = {
+        "RMSNorm": lambda fused: partial(_same_call, "RMSNorm", fused),
+        "MLP": lambda fused: partial(_same_call, "gated activation", fused),
+        "Attention": lambda fused: partial(_attention, fused, description="rotary and attention"),
+        "DecoderLayer": lambda fused: partial(_same_call, "residual and RMSNorm", fused),
+    }
+    module = f"mindone.transformers.models.{family.lower()}.modeling_{family.lower()}"
+    return {
+        f"{module}.{family}{part}": rule(getattr(llama, family + part))
+        for part, rule in rules.items()
+    }
 
 
 _BERT = "mindone.transformers.models.bert.modeling_bert"
+_GPT2 = "mindone.transformers.models.gpt2.modeling_gpt2"
 # By name, so that no other library is imported.
 _RULES: dict[str, Rule] = {
-    _name(nn.LayerNorm): partial(_become, fused_nn.LayerNorm),
-    _name(nn.MultiheadAttention): partial(_become, fused_nn.MultiheadAttention),
-    _name(nn.TransformerEncoderLayer): partial(_become, fused_nn.TransformerEncoderLayer),
-    _name(nn.GELU): partial(_same_call, "GELU", _grafts.StockGELU),
-    _name(mint.nn.GELU): partial(_same_call, "GELU", _grafts.MintGELU),
-    _name(mint.nn.LayerNorm): partial(_same_call, "LayerNorm", _grafts.MintLayerNorm),
+    class_name(nn.LayerNorm): partial(_become, fused_nn.LayerNorm),
+    class_name(nn.MultiheadAttention): partial(_become, fused_nn.MultiheadAttention),
+    class_name(nn.TransformerEncoderLayer): partial(_become, fused_nn.TransformerEncoderLayer),
+    class_name(nn.GELU): partial(_same_call, "GELU", _grafts.StockGELU),
+    class_name(mint.nn.GELU): partial(_same_call, "GELU", _grafts.MintGELU),
+    class_name(mint.nn.LayerNorm): partial(_same_call, "LayerNorm", _grafts.MintLayerNorm),
     "mindcv.models.vit.Attention": partial(_attention, _known_attention.MindcvViT),
     "mindcv.models.swintransformer.WindowAttention": partial(
         _attention, _known_attention.MindcvSwin
     ),
     f"{_BERT}.BertSelfAttention": partial(_attention, _known_attention.MindoneBert),
     f"{_BERT}.BertSdpaSelfAttention": partial(_attention, _known_attention.MindoneBert),
+    f"{_BERT}.BertIntermediate": partial(_same_call, "Dense and activation", bert.Intermediate),
+    f"{_BERT}.BertSelfOutput": partial(_same_call, "residual and LayerNorm", bert.Output),
+    f"{_BERT}.BertOutput": partial(_same_call, "residual and LayerNorm", bert.Output),
+    f"{_GPT2}.GPT2Attention": partial(_attention, gpt2.Attention),
+    f"{ACTIVATIONS}.NewGELUActivation": partial(_same_call, "GELU", gpt2.NewGELU),
+    **_like_llama("Llama"),
+    **_like_llama("Qwen2"),
 }
 _TWINNED = (nn.LayerNorm, nn.GELU, nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _WITHOUT_CPU_KERNEL = (mint.nn.GELU, mint.nn.LayerNorm, mint.nn.functional.gelu)
@@ -113,16 +146,18 @@ def if_faster(change: Outcome, stock: Any) -> Outcome:
 
 
 def _for_class(cell: nn.Cell) -> Outcome | None:
-    kind = type(cell)
+    kind: Any = type(cell)
     if isinstance(cell, Fused) or kind.__module__.startswith("mindspore_fused."):
         return None
-    bases = [base for base in kind.__mro__ if base in _builders or _name(base) in _RULES]
-    if bases and "construct" in vars(cell):
+    bases = [base for base in kind.__mro__ if base in _builders or class_name(base) in _RULES]
+    if bases and has_own_construct(cell):
         return Skip("it has a construct of its own")
     if kind in _builders:
         return _registered(cell)
-    if _name(kind) in _RULES:
-        return if_faster(_RULES[_name(kind)](cell), kind)
+    if class_name(kind) in _RULES:
+        return if_faster(_RULES[class_name(kind)](cell), kind)
+    if interface.family_of(kind):
+        return if_faster(_through_interface(cell), kind)
     if bases:
         cure = (
             f"subclass msf.nn.{bases[0].__name__}"
@@ -154,6 +189,8 @@ def changes_for(cell: nn.Cell) -> Iterator[tuple[str, Outcome]]:
     """For the cell itself, under the name "", and then for the functions that it holds."""
     if outcome := _for_class(cell):
         yield "", outcome
+    if change := losses.change_for(cell):
+        yield "loss", if_faster(change, type(cell))
     # An encoder layer reads its activation to learn which one to fuse.
     for name, held in (
         [] if isinstance(cell, nn.TransformerEncoderLayer) else list(vars(cell).items())

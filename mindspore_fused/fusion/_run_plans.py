@@ -9,7 +9,7 @@ from mindspore import Tensor
 
 from mindspore_fused import ops
 from mindspore_fused._runtime.between_kernels import reshape
-from mindspore_fused.ops._precision import cast
+from mindspore_fused.ops._precision import cast, scalar_as
 
 _times = ms.ops.MatMul()
 
@@ -29,6 +29,31 @@ def _row(weight: Tensor | None) -> Tensor | None:
 def layer_norm(x: Tensor, weight: Any, bias: Any, eps: float, dtype: Any) -> Tensor:
     out = ops.layer_norm(_widened(x, dtype), x.shape[-1:], _row(weight), _row(bias), eps)
     return cast(out, dtype)
+
+
+def rms_norm(x: Tensor, weight: Any, eps: float, dtype: Any) -> Tensor:
+    gamma = ms.ops.ones(x.shape[-1:], ms.float32) if weight is None else _row(weight)
+    return cast(ops.rms_norm(_widened(x, dtype), gamma, eps)[0], dtype)
+
+
+def cross_entropy(logits: Tensor, target: Tensor, plan: tuple[Any, ...], dtype: Any) -> Tensor:
+    one_hot, reduction = plan
+    logits, classes = _widened(logits, dtype), logits.shape[1]
+    if one_hot != (1, 0):
+        if one_hot:
+            on, off = [scalar_as(value, ms.float32) for value in one_hot]
+            target = ms.ops.one_hot(target, classes, on, off)
+        return cast(
+            ops.cross_entropy(logits, cast(target, logits.dtype), None, -100, reduction), dtype
+        )
+    # A label that is no class has a loss of 0 there, and still counts in the mean.
+    is_class = ms.ops.logical_and(target >= 0, target < classes)
+    labels = ms.ops.select(is_class, target, ms.ops.zeros_like(target) - 1)
+    losses = ops.cross_entropy(logits, labels, None, -1, "none")
+    if reduction != "none":
+        losses = cast(losses, ms.float32)
+        losses = losses.mean() if reduction == "mean" else losses.sum()
+    return cast(losses, dtype)
 
 
 def _project(

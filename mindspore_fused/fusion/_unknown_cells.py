@@ -10,7 +10,7 @@ from mindspore import nn
 
 from mindspore_fused.fusion._change import Outcome, Skip, original_class
 from mindspore_fused.fusion._planned import change_for
-from mindspore_fused.fusion._plans import LayerNorm
+from mindspore_fused.fusion._plans import LayerNorm, RmsNorm
 from mindspore_fused.fusion._rules import if_faster
 from mindspore_fused.fusion.reading import sightings
 from mindspore_fused.fusion.reading.calls import Call
@@ -83,14 +83,14 @@ class UnknownCells:
         change = change_for(cell, finding)
         is_norm = isinstance(plan, LayerNorm)  # Its fallback is stock's fused op, which is a gain.
         self.outcomes[id(cell)] = change if is_norm else if_faster(change, original_class(cell))
-        if isinstance(plan, LayerNorm) and not plan.weight:  # The Cell around it may scale it.
+        if (
+            isinstance(plan, (LayerNorm, RmsNorm)) and not plan.weight
+        ):  # The Cell around it may scale it.
             return _Rest(words, sightings.possible(words), False)
         return _Rest(set(), set(), True)
 
 
 def _skip(kinds: list[str], finding: Finding) -> Skip:
     verb = "seems to hold" if finding.held is None else "holds"
-    has_op = any(kind in sightings.BY_HAND for kind in kinds)
-    reason = f"but {finding.reason}" if has_op else "for which the package has no op"
-    lines = [{**sightings.BY_HAND, **sightings.STOCK_OP}[kind] for kind in kinds]
-    return Skip(f"it {verb} {' and '.join(kinds)}, {reason}. By hand: {'; '.join(lines)}")
+    lines = "; ".join(sightings.BY_HAND[kind] for kind in kinds)
+    return Skip(f"it {verb} {' and '.join(kinds)}, but {finding.reason}. By hand: {lines}")

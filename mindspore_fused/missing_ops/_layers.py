@@ -65,9 +65,11 @@ def log_softmax(input: Tensor, dim: int | None = None, dtype: Any = None) -> Ten
 def layer_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor, bias: Tensor, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor, Tensor]:
-    first = input.ndim - len(normalized_shape)
-    y, mean, variance = ops.LayerNorm(first, first, eps)(input, weight, bias)
-    return y, mean, ops.rsqrt(variance + eps)
+    """Spelled out, because the eager gradient of `ops.LayerNorm` can fail."""
+    x, axes = input.float(), tuple(range(-len(normalized_shape), 0))
+    mean = ops.mean(x, axes, True)
+    y, rstd = rms_norm(x - mean, weight, eps)
+    return (y + bias.float()).astype(input.dtype), mean, rstd
 
 
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

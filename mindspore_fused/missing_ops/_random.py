@@ -18,7 +18,9 @@ from mindspore_fused.missing_ops._tensors import overwrite
 
 def _generator(seed: Tensor, offset: Tensor) -> np.random.Generator:
     state = [int(part.asnumpy()) for part in (seed, offset)]
-    if isinstance(offset, ms.Parameter):  # MindSpore 2.7 hands over its own, and leaves it as it was.
+    if isinstance(
+        offset, ms.Parameter
+    ):  # MindSpore 2.7 hands over its own, and leaves it as it was.
         offset.set_data(Tensor(state[1] + 4))
     return np.random.default_rng([part % 2**64 for part in state])
 

@@ -92,6 +92,7 @@ def table() -> list[Entry]:
         _primitive("ArgMaxExt", tensors.argmax, x),
         _primitive("InplaceMaskedFillScalar", tensors.masked_fill_, x, mask, 1.0),
         _method("masked_fill_", tensors.masked_fill_, x, mask, 1.0),
+        _method("scatter_", tensors.scatter_, row, 0, indices, row),
         _primitive("TopkExt", tensors.topk, x, 1),
         _primitive("SortExt", tensors.sort, x),
         _primitive("MultinomialExt", random.multinomial, x, 1, False, *seeds),

@@ -60,12 +60,31 @@ def zero_(input: Tensor) -> Tensor:
 
 
 def masked_fill_(input: Tensor, mask: Tensor, value: Any) -> Tensor:
-    filling = value.astype(input.dtype) if isinstance(value, Tensor) else full((), value, input.dtype)
+    filling = (
+        value.astype(input.dtype) if isinstance(value, Tensor) else full((), value, input.dtype)
+    )
     return overwrite(input, ops.select(mask.broadcast_to(input.shape), filling, input))
 
 
 def clone(input: Tensor) -> Tensor:
-    return full_like(input, 0).copy_(input)
+    """`copy_` logs a warning for a view, and Select has no bfloat16."""
+    if input.dtype == ms.bfloat16:
+        return full_like(input, 0).copy_(input)
+    return ops.select(Tensor(True), input, input)
+
+
+def scatter_(input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None) -> Tensor:
+    """By a gather, which has a gradient and takes every dtype."""
+    src = value if src is None else src
+    shape = src.shape if isinstance(src, Tensor) else index.shape
+    places = list(np.indices(index.shape))
+    sources = np.arange(input.size).reshape(input.shape)
+    taken = input.size + np.ravel_multi_index(places, shape)
+    places[dim] = index.asnumpy()
+    sources[tuple(places)] = taken
+    src = src if isinstance(src, Tensor) else full(shape, src, input.dtype)
+    both = ops.cat((input.reshape(-1), src.astype(input.dtype).reshape(-1)))
+    return overwrite(input, ops.gather(both, Tensor(sources), 0))
 
 
 def pad(input: Tensor, padding: Sequence[int], value: Any = 0.0) -> Tensor:

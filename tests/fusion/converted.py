@@ -169,6 +169,11 @@ class RootMeanSquare(Affine):
         return x * ops.rsqrt((x * x).mean(-1, keep_dims=True) + 1e-6) * self.weight
 
 
+class BareRootMeanSquare(nn.Cell):
+    def construct(self, x):
+        return x / (x.float().pow(2).mean(-1, keep_dims=True) + 0.1).sqrt().astype(x.dtype)
+
+
 class Branching(Bare):
     def construct(self, x):
         if self.training:

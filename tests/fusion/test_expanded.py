@@ -1,4 +1,4 @@
-"""LayerNorms and GELUs that are spelled out in small ops."""
+"""Norms and GELUs that are spelled out in small ops."""
 
 from functools import partial
 
@@ -28,6 +28,8 @@ X, DY = (normal(np.random.default_rng(i), (2, 5, converted.WIDTH)) for i in rang
         (converted.FromMoments, "LayerNorm"),
         (converted.WithVar, "LayerNorm"),
         (converted.WithVarMean, "LayerNorm"),
+        (converted.RootMeanSquare, "RmsNorm"),
+        (converted.BareRootMeanSquare, "RmsNorm"),
         (converted.TanhForm, "Gelu"),
         (converted.TensorConstants, "Gelu"),
         (converted.FromChildren, "Gelu"),
@@ -142,7 +144,6 @@ class ThroughNumPy(converted.Bare):
         (converted.Unbiased, "formula differs"),
         (converted.EpsOutside, "formula differs"),
         (converted.Clamped, "no plain arithmetic"),
-        (converted.RootMeanSquare, "an RMSNorm"),
         (partial(converted.LayerNorm, root_two=1.41), "formula differs"),
         (Counting, "side effect"),
         (Remembering, "side effect"),

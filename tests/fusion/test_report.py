@@ -48,21 +48,14 @@ class Pooling(nn.Cell):
         return ops.bmm(ops.softmax(ops.bmm(query, memory.swapaxes(1, 2))), memory)
 
 
-class Loss(nn.Cell):
-    def __init__(self):
-        super().__init__()
-        self.max, self.sum = ops.ReduceMax(True), ops.ReduceSum(True)
-        self.exp, self.log, self.one_hot = ops.Exp(), ops.Log(), ops.OneHot()
-
-    def construct(self, logits, labels):
-        exps = self.exp(logits - self.max(logits, -1))
-        chosen = self.one_hot(labels, logits.shape[1], ms.Tensor(1.0), ms.Tensor(0.0))
-        return -self.sum(self.log(exps / self.sum(exps, -1)) * chosen, -1).mean()
-
-
-class SoftLabels(nn.Cell):
+class WeighedLoss(nn.Cell):
     def construct(self, logits, targets):
-        return -(ops.log_softmax(logits) * targets).sum(-1)
+        return -(ops.log_softmax(logits) * targets).sum(-1) * targets.sum(-1)
+
+
+class OffsetRms(converted.RootMeanSquare):
+    def construct(self, x):
+        return x * ops.rsqrt((x * x).mean(-1, keep_dims=True) + 1e-6) * (1 + self.weight)
 
 
 class Spread(nn.Cell):
@@ -76,9 +69,8 @@ class Spread(nn.Cell):
         (Head, "holds a LayerNorm, but it does other work too. By hand: msf.ops.layer_norm("),
         (Mlp, "holds a GELU, but it does other work too. By hand: msf.ops.gelu("),
         (Pooling, "By hand: msf.ops.attention("),
-        (Loss, "a softmax cross-entropy"),
-        (converted.RootMeanSquare, "holds an RMSNorm"),
-        (SoftLabels, "holds a softmax cross-entropy"),
+        (OffsetRms, "holds an RMSNorm, but its formula differs. By hand: msf.ops.rms_norm("),
+        (WeighedLoss, "holds a softmax cross-entropy, but its formula differs"),
         (Spread, None),
         (FusedByHand, None),
         (Classifier, None),
@@ -185,3 +177,19 @@ def test_bad_examples_leave_the_model_as_it_was():
         msf.fuse(model, example_inputs=X.asnumpy())
     with pytest.raises(TypeError, match="attention_dropout must be a bool"):
         msf.fuse(model, attention_dropout=0.1)
+
+
+def test_says_what_will_still_fail():
+    layers = ms.mint.nn
+    model = nn.CellList([layers.Embedding(3, 4), layers.BatchNorm2d(3), layers.LayerNorm(4)])
+    first, second = msf.fuse(model).will_fail.items()
+    assert first == (
+        "0",
+        "mint's Embedding has no CPU kernel. Call msf.add_missing_cpu_ops() first",
+    )
+    assert second[1].endswith("Use mindspore.nn.BatchNorm2d instead")
+    handle = msf.add_missing_cpu_ops()
+    try:
+        assert list(msf.fuse(model).will_fail) == ["1"]
+    finally:
+        handle.undo()

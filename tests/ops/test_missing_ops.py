@@ -69,6 +69,13 @@ CALLS = {
         *(X, IDS.ravel()),
     ),
     "argmax": (lambda m, x, i: (m.argmax(x), m.argmax(x, 1, True), m.argmax(i, dim=0)), TIES, IDS),
+    "scatter_": (
+        lambda m, x, i: (
+            (x * 1).scatter_(1, i, (x * x)[1:, 2:]),
+            (x > 9).scatter_(dim=-1, index=i, value=True),
+        ),
+        *(X, IDS),
+    ),
     "topk": (lambda m, x: (*m.topk(x, 2), *m.topk(x, 1, 0, False), *m.topk(x, 0)), X),
     "sort": (lambda m, x, i: (*m.sort(x, dim=0), *m.sort(i, descending=True)), X, IDS),
     "sort of ties": (lambda m, x: m.sort(x, descending=True, stable=True)[1], TIES),
@@ -98,7 +105,9 @@ def test_values_and_gradients(added, name):
         b = b.detach().numpy()
         assert (a.shape, a.asnumpy().dtype) == (b.shape, "f4" if b.dtype.kind == "f" else b.dtype)
         np.testing.assert_allclose(a.asnumpy(), b, 1e-5, 1e-5)
-    pulls = {i: RNG.normal(size=b.shape) for i, b in enumerate(want) if b.requires_grad and b.numel()}
+    pulls = {
+        i: RNG.normal(size=b.shape) for i, b in enumerate(want) if b.requires_grad and b.numel()
+    }
     if not pulls:
         return
 

@@ -37,31 +37,38 @@ class NotArithmetic(Exception):
     """Names the op."""
 
 
-def evaluate(nodes: Iterable[Node], given: Mapping[Node, Any]) -> Any:
+def evaluate(
+    nodes: Iterable[Node],
+    given: Mapping[Node, Any],
+    more_ops: Mapping[str, Callable[..., Any]] | None = None,
+) -> Any:
     """The value of the last node."""
     values = dict(given)
     with np.errstate(all="ignore"):
         for node in nodes:
             if node not in values:
-                values[node] = _apply(node, [values[source] for source in node.inputs])
+                inputs = [values[source] for source in node.inputs]
+                op = (more_ops or {}).get(node.op)
+                values[node] = np.reshape(op(*inputs), node.shape) if op else _apply(node, inputs)
     return values[node]
 
 
-def _axes(given: Any) -> tuple[int, ...] | None:
+def axes_of(given: Any) -> tuple[int, ...] | None:
     return None if given is None else tuple(np.ravel(given).astype(int)) or None
 
 
 def _apply(node: Node, inputs: list[Any]) -> Any:
     if node.op == "Constant":
         return node.value.astype(np.float64) if node.dtype in FLOATS else node.value
-    if node.dtype not in FLOATS:
+    is_of_labels = node.op == "Cast" and {node.dtype, node.inputs[0].dtype} <= {"int32", "int64"}
+    if node.dtype not in FLOATS and not is_of_labels:
         raise NotArithmetic(node.op)
     if node.op in _ELEMENTWISE:
         return _ELEMENTWISE[node.op](*[np.asarray(x, np.float64) for x in inputs])
     if node.op in _REDUCTIONS:
-        return _REDUCTIONS[node.op](inputs[0], _axes(inputs[1])).reshape(node.shape)
+        return _REDUCTIONS[node.op](inputs[0], axes_of(inputs[1])).reshape(node.shape)
     if node.op in ("Var", "Std"):
-        variance = np.var(inputs[0], _axes(inputs[1]), ddof=inputs[2]).reshape(node.shape)
+        variance = np.var(inputs[0], axes_of(inputs[1]), ddof=inputs[2]).reshape(node.shape)
         return variance if node.op == "Var" else np.sqrt(variance)
     if node.op in ("Cast", "ScalarToTensor", "Reshape"):
         return np.reshape(inputs[0], node.shape)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
-from mindspore_fused.fusion._plans import Attention, Cover, Gelu, LayerNorm
-from mindspore_fused.fusion.reading import attention, rows
+from mindspore_fused.fusion._plans import Attention, Cover, RowPlan, weights_of
+from mindspore_fused.fusion.reading import attention, cross_entropy, rows
 from mindspore_fused.fusion.reading.calls import ANY_RANK, FREE, TIED, Call, Operand
 from mindspore_fused.fusion.reading.graph import Graph, Unreadable
 from mindspore_fused.fusion.reading.reader import Reader
@@ -61,11 +61,7 @@ def row_covers(reader: Reader, call: Call) -> list[Cover]:
         return rows.computes(graph, plan)
 
     pattern = _widest(reader, call, _row_widenings(call, plan), is_same).pattern
-    mode: bool | None = False
-    with suppress(Unreadable, Mismatch):
-        if not reader.asks_if_training or is_same(call, training=True):
-            mode = None
-
+    mode = _mode(reader, lambda: is_same(call, training=True))
     covers, faults = [], []
     for dtype in _DTYPES:
         typed = _with(call, floats, dtype=dtype)
@@ -83,14 +79,58 @@ def row_covers(reader: Reader, call: Call) -> list[Cover]:
     return covers
 
 
+def _mode(reader: Reader, is_same_in_training: Callable[[], bool]) -> bool | None:
+    """A Cover's `training`."""
+    with suppress(Unreadable, Mismatch):
+        if not reader.asks_if_training or is_same_in_training():
+            return None
+    return False
+
+
+def cross_entropy_covers(reader: Reader, call: Call) -> list[Cover]:
+    first = reader.pure_graph(call)
+    plan = cross_entropy.match(first)
+    logits, target = plan.operands
+    count, classes = call[logits].shape
+
+    def is_same(other: Call, training: bool = False) -> bool:
+        graph = reader.pure_graph(other, training=training)
+        if _HUGE in other[logits].shape:
+            return _ops(graph) == _ops(first)
+        return cross_entropy.match(graph) == plan
+
+    def shaped(*shape: int) -> Call:
+        resized = _with(call, [logits], shape=shape)
+        return _with(resized, [target], shape=shape[: len(call[target].shape)])
+
+    widenings = (
+        _Widening(shaped(FREE, free), shaped(count + 2, small), (shaped(_HUGE, huge),))
+        for free, small, huge in ((FREE, classes + 7, _HUGE), (classes,) * 3)
+    )
+    pattern = _widest(reader, call, widenings, is_same).pattern
+    mode = _mode(reader, lambda: is_same(call, training=True))
+    covers = []
+    for dtype in dict.fromkeys([call[target].dtype, *["int32", "int64"] * bool(plan.one_hot)]):
+        typed = _with(call, [target], dtype=dtype)
+        try:
+            if is_same(typed):
+                # Large logits would underflow in the Cell's own `log(softmax(x))`.
+                eager = reader.confirm(typed, plan, cross_entropy.meaning, scales=(1,))
+                dtypes = eager, reader.graph(typed).output.dtype
+                covers.append(Cover(_with(pattern, [target], dtype=dtype), plan, *dtypes, mode))
+        except (Unreadable, Mismatch):
+            if not covers:
+                raise
+    return covers
+
+
 def _ops(graph: Graph) -> list[str]:
     return sorted(node.op for node in graph.nodes if node.op not in ("Constant", "Reshape"))
 
 
-def _row_widenings(call: Call, plan: Gelu | LayerNorm) -> Iterator[_Widening]:
+def _row_widenings(call: Call, plan: RowPlan) -> Iterator[_Widening]:
     *leading, width = call[plan.operands[0]].shape
-    has_weights = isinstance(plan, LayerNorm) and (plan.weight or plan.bias)
-    widths = [] if has_weights else [(FREE, width + 7, _HUGE)]
+    widths = [] if weights_of(plan) else [(FREE, width + 7, _HUGE)]
     ranks: list[tuple[Any, Any]] = [((ANY_RANK,), () if leading else (2, 3))]
     ranks += [((FREE,) * len(leading), tuple(4 if size == 5 else 5 for size in leading))]
 

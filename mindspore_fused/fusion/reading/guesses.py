@@ -13,9 +13,30 @@ from mindspore_fused.fusion.reading.settings import Survey, is_weight
 _BATCH, _LENGTH, _WIDTH = 2, 5, 24
 
 
+def _required(defaults: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in defaults.items() if value is inspect.Parameter.empty]
+
+
+def loss_guesses(survey: Survey, defaults: Mapping[str, Any]) -> list[list[Call]]:
+    """Logits, and then labels or probabilities. A loss often keeps its count of classes."""
+    logits, target = _required(defaults)
+    kept = [size for size in survey.constants if type(size) is int and size > 2]
+    return [
+        [
+            {logits: Operand((_LENGTH, classes)), target: given}
+            for classes in dict.fromkeys([_WIDTH, *kept[:2]])
+            for given in (Operand((_LENGTH,), "int32"), Operand((_LENGTH, classes)))
+        ]
+    ]
+
+
+def could_be_a_loss(defaults: Mapping[str, Any]) -> bool:
+    return len(_required(defaults)) == 2
+
+
 def guesses(survey: Survey, defaults: Mapping[str, Any], attends: bool) -> list[list[Call]]:
     """Each inner list has alternatives, of which one is enough."""
-    required = [name for name, value in defaults.items() if value is inspect.Parameter.empty]
+    required = _required(defaults)
     widths = _widths(survey)
     if not attends:
         shapes = [(*rows, widths[0]) for rows in ((2, 3), (3,), (2, 3, 2))]

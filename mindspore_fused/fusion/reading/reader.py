@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, Callable
 
@@ -84,7 +84,13 @@ class Reader:
     def _random(self) -> StandIn:
         return StandIn(self._cell, rng=np.random.default_rng(0))
 
-    def confirm(self, call: Call, plan: Plan, meaning: Callable[..., Any]) -> str:
+    def confirm(
+        self,
+        call: Call,
+        plan: Plan,
+        meaning: Callable[..., Any],
+        scales: Sequence[float] = (1, 1e-3, 30),
+    ) -> str:
         """Runs the Cell's own code eagerly, beside the plan in float64. Returns the result's dtype.
 
         The weights are random, since fresh ones, all 1 or 0, would hide most mistakes.
@@ -98,7 +104,7 @@ class Reader:
             return graph.output.dtype
         rng = np.random.default_rng(1)
         weights = {path: _exact(weight) for path, weight in self._random.weights.items()}
-        for scale in (1,) if products or graph.coarsest != "float32" else (1, 1e-3, 30):
+        for scale in (1,) if products or graph.coarsest != "float32" else scales:
             given = {name: _drawn(value, scale, rng) for name, value in call.items()}
             arrays = {name: _exact(given[name]) for name in plan.operands}
             try:

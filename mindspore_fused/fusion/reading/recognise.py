@@ -9,14 +9,18 @@ from weakref import WeakKeyDictionary
 
 from mindspore import nn
 
-from mindspore_fused._runtime import is_wrapped
+from mindspore_fused._runtime import has_own_construct, is_wrapped
 from mindspore_fused.fusion._change import original_class
 from mindspore_fused.fusion._plans import Cover
 from mindspore_fused.fusion.reading import sightings
 from mindspore_fused.fusion.reading.calls import PLAIN_ARGUMENTS, Call, Operand, parameters_of
-from mindspore_fused.fusion.reading.coverage import attention_covers, row_covers
+from mindspore_fused.fusion.reading.coverage import (
+    attention_covers,
+    cross_entropy_covers,
+    row_covers,
+)
 from mindspore_fused.fusion.reading.graph import Unreadable
-from mindspore_fused.fusion.reading.guesses import guesses
+from mindspore_fused.fusion.reading.guesses import could_be_a_loss, guesses, loss_guesses
 from mindspore_fused.fusion.reading.reader import Reader
 from mindspore_fused.fusion.reading.settings import Settings, Survey
 from mindspore_fused.fusion.reading.views import Mismatch
@@ -56,7 +60,7 @@ def recognise(cell: nn.Cell, kinds: set[str], examples: Sequence[Call]) -> Findi
     parts = [part for _, part in cell.cells_and_names()]
     if len(parts) > MOST_CELLS:
         return Finding(reason="it does other work too")
-    if "construct" in vars(cell) or any(map(is_wrapped, parts[1:])):
+    if has_own_construct(cell) or any(map(is_wrapped, parts[1:])):
         return Finding(reason="a part of it has a hook or a wrapper")
     if not all(isinstance(v, (Operand, *PLAIN_ARGUMENTS)) for c in examples for v in c.values()):
         return Finding(reason="it takes an argument that is neither a Tensor nor a number")
@@ -82,8 +86,10 @@ def _why_unread(survey: Survey, defaults: Any) -> str:
     return "it changes its gradient" if survey.calls & _GRADIENT_CALLS else ""
 
 
-def _shrunk(call: Call) -> Call:
+def _shrunk(call: Call, is_loss: bool) -> Call:
     def shrink(value: Any) -> Any:
+        if is_loss and isinstance(value, Operand) and value.shape:
+            return value._replace(shape=(min(value.shape[0], 5), *value.shape[1:]))
         if not isinstance(value, Operand) or math.prod(value.shape) <= _LARGEST_ROWS:
             return value
         return value._replace(shape=(*[min(size, 2) for size in value.shape[:-1]], value.shape[-1]))
@@ -97,15 +103,19 @@ def _read(cell: nn.Cell, survey: Survey, kinds: set[str], examples: list[Call]) 
     if reason or defaults is None:
         return Finding(reason=reason)
     reader, attends = Reader(cell, survey, defaults), sightings.ATTENTION in kinds
-    groups = [[call] if attends else [_shrunk(call), call] for call in examples]
+    is_loss = not attends and sightings.CROSS_ENTROPY in kinds and could_be_a_loss(defaults)
+    find_covers = attention_covers if attends else cross_entropy_covers if is_loss else row_covers
+    groups = [[call] if attends else [_shrunk(call, is_loss), call] for call in examples]
+    if not groups:
+        groups = loss_guesses(survey, defaults) if is_loss else guesses(survey, defaults, attends)
     covers: list[Cover] = []
     mismatch, failure, held = "", "", None
-    for alternatives in groups or guesses(survey, defaults, attends):
+    for alternatives in groups:
         for call in alternatives:
             try:
-                graph = reader.graph(call, widened=not attends)
+                graph = reader.graph(call, widened=not (attends or is_loss))
                 held = sightings.held_by(graph) if held is None else held
-                covers += (attention_covers if attends else row_covers)(reader, call)
+                covers += find_covers(reader, call)
                 break
             except Unreadable as error:
                 failure = failure or str(error)

@@ -1,4 +1,4 @@
-"""Matches a graph to a LayerNorm or a GELU."""
+"""Matches a graph to a LayerNorm, an RMSNorm or a GELU."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import numpy as np
 from mindspore_fused._catalog.gelu import gelu
 from mindspore_fused._catalog.layer_norm import layer_norm
 from mindspore_fused._probes import relative_error
-from mindspore_fused.fusion._plans import Gelu, LayerNorm, Path
+from mindspore_fused.fusion._plans import Gelu, LayerNorm, Path, RmsNorm, RowPlan, weights_of
 from mindspore_fused.fusion.reading.arithmetic import NotArithmetic, evaluate
 from mindspore_fused.fusion.reading.graph import Graph
 from mindspore_fused.fusion.reading.views import Mismatch, is_a_row, number
 
 # By the graph's coarsest dtype, to which its constants are rounded. Sources round them too.
-_TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}
+TOLERANCES = {"float32": 2e-6, "float16": 2e-3, "bfloat16": 2e-2}
 _SCALES = {
     "float32": (1, 4, 1e-3, 1e-6, 1e-9, 1e3, 1e9),
     "float16": (1, 4, 0.05),
@@ -28,15 +28,18 @@ _LARGEST_INPUT = 2**20
 _MOST_OPS = 100
 
 
-def meaning(plan: Gelu | LayerNorm, given: Mapping[str, Any], weights: Mapping[Path, Any]) -> Any:
+def meaning(plan: RowPlan, given: Mapping[str, Any], weights: Mapping[Path, Any]) -> Any:
     x = given[plan.operands[0]]
     if isinstance(plan, Gelu):
         return gelu(x, approximate=plan.approximate)[0]
+    if isinstance(plan, RmsNorm):
+        normalized = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + plan.eps)
+        return normalized * weights[plan.weight].ravel() if plan.weight else normalized
     weight, bias = (weights[path].ravel() if path else None for path in (plan.weight, plan.bias))
     return layer_norm(x, weight, bias, plan.eps)[0]
 
 
-def match(graph: Graph) -> Gelu | LayerNorm:
+def match(graph: Graph) -> RowPlan:
     probes = _probes(graph)
     for plan in _candidates(graph):
         if _agree(graph, plan, probes):
@@ -44,18 +47,18 @@ def match(graph: Graph) -> Gelu | LayerNorm:
     raise Mismatch("its formula differs")
 
 
-def computes(graph: Graph, plan: Gelu | LayerNorm) -> bool:
+def computes(graph: Graph, plan: RowPlan) -> bool:
     try:
         probes = _probes(graph)
     except Mismatch:
         return False
-    paths = {plan.weight, plan.bias} - {()} if isinstance(plan, LayerNorm) else set()
+    paths = weights_of(plan)
     given, weights, _ = probes[0]
     return (tuple(given), set(weights)) == (plan.operands, paths) and _agree(graph, plan, probes)
 
 
-def _agree(graph: Graph, plan: Gelu | LayerNorm, probes: list[Any]) -> bool:
-    tolerance = _TOLERANCES[graph.coarsest]
+def _agree(graph: Graph, plan: RowPlan, probes: list[Any]) -> bool:
+    tolerance = TOLERANCES[graph.coarsest]
     with np.errstate(all="ignore"):
         return all(
             relative_error(got, meaning(plan, given, weights), 1e-30) < tolerance
@@ -63,7 +66,7 @@ def _agree(graph: Graph, plan: Gelu | LayerNorm, probes: list[Any]) -> bool:
         )
 
 
-def _candidates(graph: Graph) -> Iterator[Gelu | LayerNorm]:
+def _candidates(graph: Graph) -> Iterator[RowPlan]:
     operands = (graph.find("Argument")[0].value,)
     paths = [node.value for node in graph.find("Weight")]
     if not paths:
@@ -72,6 +75,8 @@ def _candidates(graph: Graph) -> Iterator[Gelu | LayerNorm]:
     epsilons = sorted({0.0} | {n for n in numbers if n is not None and 0 < n < math.inf})
     for weight, bias in dict.fromkeys(itertools.permutations([*paths, (), ()][:2])):
         yield from (LayerNorm(operands, weight, bias, eps) for eps in epsilons)
+    if len(paths) < 2:
+        yield from (RmsNorm(operands, (*paths, ())[0], eps) for eps in epsilons)
 
 
 def _probes(graph: Graph) -> list[Any]:

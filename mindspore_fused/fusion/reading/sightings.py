@@ -26,11 +26,8 @@ BY_HAND = {
     GELU: 'msf.ops.gelu(x), with approximate="tanh" for the tanh form',
     LAYER_NORM: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps)",
     NORMALISATION: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps), if it is a LayerNorm",
-}
-# The package has no op for these, but MindSpore's are one call too.
-STOCK_OP = {
-    RMS_NORM: "mindspore.ops.rms_norm(x, weight, eps)[0], on Ascend",
-    CROSS_ENTROPY: "mindspore.ops.cross_entropy(logits, labels)",
+    RMS_NORM: "msf.ops.rms_norm(x, weight, eps)[0]",
+    CROSS_ENTROPY: "msf.ops.cross_entropy(logits, labels)",
 }
 
 _PRODUCT, _SUM = "matmul batchmatmul bmm baddbmm mm einsum", "sum reducesum"
@@ -66,7 +63,7 @@ def words_of(cell: nn.Cell) -> set[str]:
     if "pow" in words and {0.5, -0.5} & set(numbers):
         words.add("sqrt")
     if any(module_of(value).startswith("mindspore_fused") for value in survey.values):
-        words -= {"gelu", "layernorm"}  # It has been fused by hand.
+        words -= {"gelu", "layernorm", "rmsnorm"}  # It has been fused by hand.
     return words
 
 

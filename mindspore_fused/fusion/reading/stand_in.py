@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MethodType
 from typing import Any, Callable
 
 import mindspore as ms
@@ -32,6 +33,7 @@ def copy_tree(
                 twins[id(value)] = copy_cell(
                     value, class_for(value), lambda name, part: convert((*path, name), part)
                 )
+                _rebind_construct(value, twins[id(value)])
                 finish(value, twins[id(value)])
             return twins[id(value)]
         if type(value) in (list, tuple, ParameterTuple):
@@ -42,6 +44,12 @@ def copy_tree(
         return value
 
     return convert((), root)
+
+
+def _rebind_construct(cell: nn.Cell, twin: nn.Cell) -> None:
+    own = vars(cell).get("construct")
+    if isinstance(own, MethodType) and own.__self__ is cell:
+        vars(twin)["construct"] = MethodType(own.__func__, twin)
 
 
 class StandIn:
