@@ -1,18 +1,12 @@
 // y = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, over the last axis.
-//
-// The backward kernel recomputes each row's mean and variance: it has the row at hand anyway, and
-// the forward op stays free of extra outputs.
 #pragma once
 
-#include "core/arguments.h"
-#include "core/column_sums.h"
+#include "core/row_norm.h"
 
 namespace msf {
 
-struct LayerNorm {
-  int64_t rows, cols;
-  Span x, residual{}, weight, bias, y, sum{};
-  const float* eps;
+struct LayerNorm : RowNorm {
+  static constexpr bool kIsCentered = true;
 
   explicit LayerNorm(Arguments& args, bool with_residual = false) {
     const Tensor& input = args.next("input");
@@ -30,19 +24,14 @@ struct LayerNorm {
   static Shape output_shapes(InputShapes in) { return in.next(); }
 };
 
-// Normalises sum = input + residual, and returns that too.
 struct ResidualLayerNorm : LayerNorm {
   explicit ResidualLayerNorm(Arguments& args) : LayerNorm(args, /*with_residual=*/true) {}
 
   static Shapes output_shapes(InputShapes in) { return Shapes(2, in.next()); }
 };
 
-// `dsum`, the gradient of a residual sum, is added to dx.
-struct LayerNormGrad {
-  int64_t rows, cols;
-  Span x, dy, dsum, weight, dx, dweight, dbias;
-  const float* eps;
-  Tensor scratch;
+struct LayerNormGrad : RowNormGrad {
+  static constexpr bool kIsCentered = true;
 
   explicit LayerNormGrad(Arguments& args, bool is_affine = false) {
     const Tensor& input = args.next("input");

@@ -2,27 +2,18 @@
 // the whole tensor is one row.
 #include "core/entry_point.h"
 #include "core/gelu.h"
-#include "core/gelu_rule.h"
+#include "cuda/activations.cuh"
+#include "cuda/elementwise.cuh"
 #include "cuda/reduce.cuh"
 
 namespace msf::cuda {
 namespace {
 
-struct Math {
-  static MSF_DEVICE float abs(float x) { return fabsf(x); }
-  static MSF_DEVICE float min(float x, float limit) { return x > limit ? limit : x; }
-  static MSF_DEVICE float reciprocal(float x) { return reciprocal_approx(x); }
-  static MSF_DEVICE float exp(float x) { return exp2_approx(x * 1.44269504f); }
-};
-
-template <int N>
-MSF_DEVICE int64_t own_column() {
-  return (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
-}
+using Math = ActivationMath;
 
 template <class T, int N>
 __global__ void gelu_kernel(const Gelu p) {
-  const int64_t col = own_column<N>();
+  const int64_t col = own_pack<N>();
   if (col >= p.cols) return;
   const Floats<N> bias = load_or<N>(p.bias, col, 0);
   const bool use_tanh = *p.use_tanh;
@@ -40,7 +31,7 @@ __global__ void gelu_kernel(const Gelu p) {
 
 template <class T, int N>
 __global__ void gelu_grad_kernel(const GeluGrad p, float* partials) {
-  const int64_t col = own_column<N>();
+  const int64_t col = own_pack<N>();
   if (col >= p.cols) return;
   const Floats<N> bias = load_or<N>(p.bias, col, 0);
   const bool use_tanh = *p.use_tanh;
@@ -66,11 +57,6 @@ Problem flat_unless_biased(Problem p) {
   return p;
 }
 
-Grid over_columns(int64_t packs, int64_t blocks_y) {
-  const int threads = whole_warps(packs, 128);
-  return {ceil_div<int64_t>(packs, threads), threads, 0, blocks_y};
-}
-
 }  // namespace
 }  // namespace msf::cuda
 
@@ -80,7 +66,7 @@ void msf::backend::run(const Gelu& problem, void* stream) {
   with_packing(p.x.dtype, p.cols, are_aligned(p.x, p.bias, p.y), [&](auto packing) {
     using P = decltype(packing);
     const int64_t blocks_y = std::min(ceil_div<int64_t>(p.rows, 4), kMaxGridY);
-    launch(gelu_kernel<typename P::Element, P::kWidth>, over_columns(p.cols / P::kWidth, blocks_y),
+    launch(gelu_kernel<typename P::Element, P::kWidth>, over_packs(p.cols / P::kWidth, blocks_y),
            stream, p);
   });
 }
@@ -93,8 +79,8 @@ void msf::backend::run(const GeluGrad& problem, void* stream) {
   const bool is_aligned = are_aligned(p.x, p.dy, p.bias, p.dx, p.scratch.span);
   with_packing(p.x.dtype, p.cols, is_aligned, [&](auto packing) {
     using P = decltype(packing);
-    launch(gelu_grad_kernel<typename P::Element, P::kWidth>,
-           over_columns(p.cols / P::kWidth, parts), stream, p, partials);
+    launch(gelu_grad_kernel<typename P::Element, P::kWidth>, over_packs(p.cols / P::kWidth, parts),
+           stream, p, partials);
   });
   if (p.bias) add_up_parts(partials, parts, p.cols, p.dbias, stream);
 }

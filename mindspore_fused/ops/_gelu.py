@@ -27,7 +27,7 @@ from mindspore_fused.ops._row_vendors import GELU_VENDORS
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """GELU: the exact form for `approximate="none"`, the approximation for `"tanh"`."""
     op, use_tanh = _plan(input, None, approximate, False)
-    return dispatch(op, _fallback, input, None, use_tanh)
+    return dispatch(op, gelu_fallback, input, None, use_tanh)
 
 
 @leaf_for_rewriting
@@ -36,7 +36,7 @@ def bias_gelu(input: Tensor, bias: Tensor, *, approximate: str = "none") -> Tens
     op, use_tanh = _plan(input, bias, approximate, True)
     check.require_last_axis("input", input.shape)
     check.require_shape("bias", bias.shape, input.shape[-1:])
-    return dispatch(op, _fallback, input, bias, use_tanh)
+    return dispatch(op, gelu_fallback, input, bias, use_tanh)
 
 
 @staged
@@ -67,7 +67,7 @@ _GELU_GRAD, _BIAS_GELU_GRAD = Kernel(GELU_GRAD), Kernel(BIAS_GELU_GRAD)
 _SATURATION = 14.0  # From here on GELU is ReLU.
 
 
-def _fallback(input: Tensor, bias: Tensor | None, use_tanh: int) -> Tensor:
+def gelu_fallback(input: Tensor, bias: Tensor | None, use_tanh: int) -> Tensor:
     if is_empty(input):
         return input
     dtype = compute_dtype(input, bias)

@@ -24,10 +24,10 @@ from mindspore_fused._runtime import (
     leaf_for_rewriting,
     shape_check,
     staged,
-    without_amp,
 )
 from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._numbers import as_number
+from mindspore_fused.ops._operands import in_one_dtype, rounded_sum
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 from mindspore_fused.ops._row_vendors import LAYER_NORM_VENDORS, RESIDUAL_VENDORS
 
@@ -73,9 +73,7 @@ def residual_layer_norm(
     check.require_last_axis("input", input.shape)
     check.require_shape("residual", residual.shape, input.shape)
     _require_affine(weight, bias, input.shape[-1:])
-    if input.dtype != residual.dtype:  # As under eager amp, which casts only inside an op.
-        dtype = compute_dtype(input, residual)
-        input, residual = without_amp(cast, input, dtype), without_amp(cast, residual, dtype)
+    input, residual = in_one_dtype(input, residual)
     normalized, total = dispatch(op, _residual_fallback, input, residual, weight, bias, epsilon)
     return normalized, total
 
@@ -206,11 +204,5 @@ def _residual_fallback(
 ) -> tuple[Tensor, Tensor]:
     if is_empty(input):
         return input, input
-    dtype = compute_dtype(input)
-    wide = cast(input, dtype) + cast(residual, dtype)
-    total = cast(wide, input.dtype)
-    if input.dtype != dtype:
-        # The rounded sum is normalised, but the two gradients meet in float32: on CPU MindSpore
-        # cannot add up bfloat16 ones.
-        wide = wide + ops.stop_gradient(cast(total, dtype) - wide)
+    wide, total = rounded_sum(input, residual)
     return cast(_fallback(wide, weight, bias, eps), input.dtype), total
