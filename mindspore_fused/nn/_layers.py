@@ -1,4 +1,4 @@
-"""LayerNorm and GELU as Cells."""
+"""LayerNorm, RMSNorm and GELU as Cells."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn
+import numpy as np
+from mindspore import Parameter, Tensor, nn
 
 from mindspore_fused import ops
 from mindspore_fused._runtime import leaf_for_rewriting, shape_check, staged
+from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._numbers import as_number
 
 
@@ -86,6 +88,27 @@ def _require_span(gamma_rank: int, scaled: int) -> bool:
 
 def _wide(x: Tensor) -> Any:
     return ms.float64 if x.dtype == ms.float64 else ms.float32
+
+
+@leaf_for_rewriting
+class RMSNorm(nn.Cell):
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axes, of sizes `normalized_shape`."""
+
+    def __init__(self, normalized_shape: int | Sequence[int], eps: float = 1e-6) -> None:
+        super().__init__()
+        is_several = isinstance(normalized_shape, (tuple, list))
+        sizes: Any = normalized_shape if is_several else (normalized_shape,)
+        if not sizes:
+            raise ValueError("normalized_shape must name at least one axis")
+        self.normalized_shape = tuple(check.count("normalized_shape", size, 1) for size in sizes)
+        self.eps = check.number("eps", as_number(eps))
+        self.weight = Parameter(Tensor(np.ones(self.normalized_shape, np.float32)), name="weight")
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.eps)[0]
+
+    def extend_repr(self) -> str:
+        return f"normalized_shape={self.normalized_shape}, eps={self.eps}"
 
 
 @leaf_for_rewriting

@@ -6,6 +6,7 @@ import pytest
 from mindspore import nn
 
 import mindspore_fused as msf
+from mindspore_fused._catalog.rms_norm import rms_norm
 from tests import reference
 from tests.numeric import assert_close, exact, normal, tensor
 
@@ -25,6 +26,40 @@ def test_layer_norm_axes(route, mode, norm_axis, params_axis):
 def test_layer_norm_names_a_bad_axis():
     with pytest.raises(ValueError, match="begin_norm_axis is 2"):
         msf.nn.LayerNorm((4,), 2)(tensor(np.ones((3, 4))))
+
+
+@pytest.mark.parametrize("shape", [4, [3, 4]], ids=str)
+def test_rms_norm(route, mode, shape):
+    rng, cell = np.random.default_rng(0), msf.nn.RMSNorm(shape, eps=0.5)
+    assert list(cell.parameters_dict()) == ["weight"]
+    assert (exact(cell.weight) == np.ones(shape)).all()
+    x, weight = normal(rng, (2, 3, 4)), normal(rng, shape)
+    cell.weight.set_data(weight)
+    want, backward = rms_norm(exact(x).reshape(-1, weight.size), exact(weight).ravel(), 0.5)
+    with route.running("RmsNorm", "RmsNormGrad"):
+        y, dweight = ms.value_and_grad(cell, None, cell.weight)(x)
+        assert_close(y, want.reshape(x.shape))
+        assert_close(dweight, backward(np.ones_like(want))[1].reshape(weight.shape))
+
+
+def test_rms_norm_under_to_float(route, mode):
+    with route.running("RmsNorm"):
+        y = msf.nn.RMSNorm(2, 1e-12).to_float(ms.float16)(tensor([[300, 400], [0, 0]]))
+        np.testing.assert_allclose(exact(y), [[0.8485, 1.1314], [0, 0]], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("error", "named", "args"),
+    [
+        (TypeError, "normalized_shape", (4.0,)),
+        (ValueError, "normalized_shape", ((),)),
+        (ValueError, "normalized_shape", (0,)),
+        (ValueError, "eps", (4, -1)),
+    ],
+)
+def test_rms_norm_names_a_bad_argument(error, named, args):
+    with pytest.raises(error, match=named):
+        msf.nn.RMSNorm(*args)
 
 
 @pytest.mark.parametrize(("options", "form"), [({}, "tanh"), ({"approximate": False}, "none")])

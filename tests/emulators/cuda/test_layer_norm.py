@@ -1,7 +1,8 @@
-"""LayerNorm's backward kernel where a block of several warps takes several rows."""
+"""The norms' backward kernel where a block of several warps takes several rows."""
 
 import pytest
 
+from mindspore_fused._catalog import rms_norm
 from mindspore_fused._catalog.layer_norm import LAYER_NORM_GRAD, SAMPLES
 from mindspore_fused._probes import probe
 from tests.backends import CUDA
@@ -17,6 +18,13 @@ def check(dtype, **changes):
 @pytest.mark.parametrize(("dtype", "cols"), [("float16", 520), ("float32", 520), ("float32", 521)])
 def test_more_rows_than_blocks(dtype, cols):
     check(dtype, rows=(2048 + 50,), cols=cols)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_rms_norm_with_more_rows_than_blocks(dtype):
+    sample = rms_norm.SAMPLES.variants[0].but(rms_norm.RMS_NORM_GRAD, rows=(2048 + 50,), cols=520)
+    with CUDA.running("RmsNormGrad"):
+        probe(InProcess(CUDA.backend.entry_points), sample, dtype)
 
 
 def test_mean_far_above_the_spread():
