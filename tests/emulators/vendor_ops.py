@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import mint, ops
 
+from mindspore_fused._catalog.rotary import turned
 from mindspore_fused._runtime import devices, staged
 from mindspore_fused._runtime.libraries import Unavailable
 
@@ -37,6 +38,38 @@ def _note_gelu(x):
 def gelu(x, *, approximate):
     _note_gelu(x)
     return ops.gelu(x.float(), approximate).astype(x.dtype)
+
+
+@staged
+def _check_alike(name, x, *others):
+    assert x.dtype in (ms.float32, ms.float16, ms.bfloat16)
+    assert all(other.dtype == x.dtype for other in others)
+    calls.append(name)
+
+
+def rms_norm(x, gamma, epsilon):
+    _check_alike("rms_norm", x, gamma)
+    rstd = 1 / ops.sqrt((x.float() * x.float()).mean(-1, True) + epsilon)
+    return (x.float() * rstd * gamma.float()).astype(x.dtype), ops.stop_gradient(rstd)
+
+
+def swiglu(x, dim):
+    _check_alike("swiglu", x)
+    gate, up = ops.chunk(x.float(), 2, dim)
+    return (gate * ops.sigmoid(gate) * up).astype(x.dtype)
+
+
+@staged
+def _turning_matrix(x, mode):
+    assert x.shape[3] < 896
+    return ms.Tensor(turned(np.eye(x.shape[3], dtype=np.float32), mode))
+
+
+def rotary_position_embedding(x, cos, sin, mode):
+    _check_alike("rotary_position_embedding", x, cos, sin)
+    cos, sin = ops.stop_gradient(cos.float()), ops.stop_gradient(sin.float())
+    y = x.float() * cos + ops.matmul(x.float(), _turning_matrix(x, mode)) * sin
+    return y.astype(x.dtype)
 
 
 @staged
@@ -89,7 +122,6 @@ def as_if_on(device, target=None, stand_ins=True):
             stack.enter_context(
                 mock.patch.multiple(mint.nn.functional, layer_norm=layer_norm, gelu=gelu)
             )
-            stack.enter_context(
-                mock.patch.object(ops, "flash_attention_score", flash_attention_score)
-            )
+            for op in (flash_attention_score, rms_norm, swiglu, rotary_position_embedding):
+                stack.enter_context(mock.patch.object(ops, op.__name__, op))
         yield

@@ -10,6 +10,9 @@ from mindspore import mint, nn
 import mindspore_fused as msf
 from mindspore_fused import ops
 from mindspore_fused._catalog.attention import LAYOUTS
+from mindspore_fused._catalog.gated import gated_activation, swiglu
+from mindspore_fused._catalog.rms_norm import rms_norm
+from mindspore_fused._catalog.rotary import rotary
 from mindspore_fused._probes import TOLERANCE, relative_error
 from mindspore_fused._runtime import devices
 from mindspore_fused._runtime.dtypes import NAMES
@@ -77,6 +80,75 @@ def test_layer_norm_and_gelu(compiled, dtypes):
     with as_if_on("Ascend"):
         check(chain, meaning, [x, weight, bias], rng, compiled)
     assert calls[:3] == ["layer_norm", "layer_norm", "gelu"]
+
+
+@pytest.mark.parametrize("dtype", [ms.float16, ms.float32], ids=str)
+def test_rms_norm_and_swiglu(compiled, dtype):
+    rng = np.random.default_rng(0)
+    x, residual = normal(rng, (4, 40), ms.float16), normal(rng, (4, 40), ms.float16)
+
+    def chain(x, gamma):
+        y = ops.residual_rms_norm(x, residual, None, 0.5)[0]
+        return ops.swiglu(ops.rms_norm(y, gamma)[0], 0)
+
+    def meaning(x, gamma):
+        y, first = rms_norm(x + exact(residual), None, 0.5)
+        y, second = rms_norm(y, gamma)
+        y, third = swiglu(y, 0)
+
+        def backward(dy):
+            dz, dgamma = second(third(dy)[0])
+            return first(dz)[0], dgamma
+
+        return y, backward
+
+    with as_if_on("Ascend"):
+        check(chain, meaning, [x, normal(rng, 40, dtype)], rng, compiled)
+    assert calls[:3] == ["rms_norm", "rms_norm", "swiglu"]
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu", "gelu", "gelu_tanh"])
+def test_gated_activation(compiled, activation):
+    def gated(gate, up):
+        return ops.gated_activation(gate, up, activation)
+
+    rng = np.random.default_rng(0)
+    inputs = [normal(rng, (3, 40)), normal(rng, (3, 40))]
+    with as_if_on("Ascend"):
+        check(gated, lambda *both: gated_activation(*both, activation), inputs, rng, compiled)
+        assert msf.explain(ops.gated_activation, *inputs).backend == "vendor"
+
+
+@pytest.mark.parametrize(
+    ("mode", "table", "dtype"), [(0, (2, 3, 4, 8), ms.float16), (1, (1, 3, 1, 8), ms.float32)]
+)
+def test_rotary_gives_its_tables_their_gradients(compiled, mode, table, dtype):
+    def rotate(x, cos, sin):
+        return ops.rotary_position_embedding(x, cos, sin, mode)
+
+    rng = np.random.default_rng(0)
+    inputs = [normal(rng, (2, 3, 4, 8), ms.float16), *(normal(rng, table, dtype) for _ in range(2))]
+    with as_if_on("Ascend"):
+        check(rotate, lambda *given: rotary(*given, mode), inputs, rng, compiled)
+    assert set(calls) == {"rotary_position_embedding"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "table_rows", "mode", "want"),
+    [
+        ((2, 5, 3, 16), (2, 5, 1), 0, "vendor"),
+        ((2, 5, 3, 16), (2, 5, 1), 1, "fallback"),
+        ((2, 3, 5, 16), (1, 1, 5), 1, "vendor"),
+        ((2, 30, 5, 16), (1, 1, 5), 0, "fallback"),
+        ((1000, 5, 3, 16), (1, 5, 1), 0, "fallback"),
+        ((2, 5, 3, 896), (1, 5, 1), 0, "fallback"),
+        ((2, 5, 3, 16), (1, 1, 1), 0, "fallback"),
+    ],
+)
+def test_shapes_that_the_vendors_rotary_takes(shape, table_rows, mode, want):
+    x, table = tensor(np.ones(shape)), tensor(np.ones((*table_rows, shape[3])))
+    with as_if_on("Ascend"):
+        assert msf.explain(ops.rotary_position_embedding, x, table, table, mode).backend == want
 
 
 def check_attention(

@@ -49,6 +49,32 @@ def test_residual_layer_norm(compiled):
     assert ran >= {"aclnnLayerNorm", "aclnnLayerNormBackward"}
 
 
+@pytest.mark.parametrize("dtype", [ms.float32, ms.bfloat16], ids=str)
+def test_rms_norm(compiled, dtype):
+    def op(x, gamma):
+        return msf.ops.residual_rms_norm(msf.ops.rms_norm(x, gamma)[0], x)[0]
+
+    ran = operators_run(compiled, op, [(3, 40), (40,)], [ms.bfloat16, dtype])
+    assert ran >= {"aclnnRmsNorm", "aclnnRmsNormGrad"}
+
+
+def test_gated(compiled):
+    def op(x, both):
+        return msf.ops.gated_activation(x, msf.ops.swiglu(both))
+
+    ran = operators_run(compiled, op, [(3, 40), (3, 80)], [ms.float16] * 2)
+    assert ran >= {"aclnnSilu", "aclnnSwiGlu", "aclnnSwiGluGrad"}
+
+
+@pytest.mark.parametrize("mode", [0, 1])
+def test_rotary(compiled, mode):
+    def op(x, cos, sin):
+        return msf.ops.rotary_position_embedding(x, cos, sin, mode)
+
+    shapes = [(2, 5, 3, 64), *[(1, 5, 1, 64)] * 2]
+    assert "aclnnRotaryPositionEmbedding" in operators_run(compiled, op, shapes, [ms.float16] * 3)
+
+
 @pytest.mark.parametrize("form", ["none", "tanh"])
 def test_gelu(compiled, form):
     def op(x, bias):
