@@ -53,7 +53,7 @@ def row_cases(standard: Sequence[Shape], *options: Options) -> Cases:
     return Cases(range(1, 9), timed, [Case((512, 768))], [Case((16384, 4096))], checks)
 
 
-def passes_over_memory(forward: int, backward: int = 0) -> Callable[..., Work]:
+def passes_over_memory(forward: float, backward: float = 0) -> Callable[..., Work]:
     """The work of an op that must move its first tensor's bytes, or list's, so many times."""
 
     def work(shapes: Sequence[Shape], item_size: int, with_backward: bool, **_: Any) -> Work:

@@ -6,7 +6,7 @@ from mindspore_fused.nn._ema import EMA
 from mindspore_fused.nn._encoder_layer import TransformerEncoderLayer
 from mindspore_fused.nn._fused_optimizer import FusedOptimizer
 from mindspore_fused.nn._lars import LARS
-from mindspore_fused.nn._layers import GELU, LayerNorm
+from mindspore_fused.nn._layers import GELU, LayerNorm, RMSNorm
 
 __all__ = [
     "EMA",
@@ -16,5 +16,6 @@ __all__ = [
     "FusedOptimizer",
     "LayerNorm",
     "MultiheadAttention",
+    "RMSNorm",
     "TransformerEncoderLayer",
 ]

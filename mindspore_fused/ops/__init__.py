@@ -4,10 +4,13 @@ from mindspore_fused.ops._attention import attention
 from mindspore_fused.ops._clip import clip_by_global_norm
 from mindspore_fused.ops._dense import dense
 from mindspore_fused.ops._ema import ema_update
+from mindspore_fused.ops._gated import gated_activation, swiglu
 from mindspore_fused.ops._gelu import bias_gelu, gelu
 from mindspore_fused.ops._global_norm import global_norm
 from mindspore_fused.ops._lars import lars_update
 from mindspore_fused.ops._layer_norm import layer_norm, residual_layer_norm
+from mindspore_fused.ops._rms_norm import residual_rms_norm, rms_norm
+from mindspore_fused.ops._rotary import rotary_position_embedding
 
 __all__ = [
     "attention",
@@ -15,9 +18,14 @@ __all__ = [
     "clip_by_global_norm",
     "dense",
     "ema_update",
+    "gated_activation",
     "gelu",
     "global_norm",
     "lars_update",
     "layer_norm",
     "residual_layer_norm",
+    "residual_rms_norm",
+    "rms_norm",
+    "rotary_position_embedding",
+    "swiglu",
 ]

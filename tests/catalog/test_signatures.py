@@ -49,8 +49,8 @@ def test_every_op_is_checked_and_timed(op):
 
 
 def test_unknown_op_is_no_workload():
-    with pytest.raises(ValueError, match="no op named rms_norm"):
-        workloads.Workload("rms_norm", (4, 4))
+    with pytest.raises(ValueError, match="no op named group_norm"):
+        workloads.Workload("group_norm", (4, 4))
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -54,11 +54,16 @@ arguments = dict(
     clip_by_global_norm=([x, y],),
     dense=(x, y, row),
     ema_update=([x], [y], 0.5),
+    gated_activation=(x, y),
     gelu=(x,),
     global_norm=([x, y],),
     lars_update=([x], [y], [velocity], 0.1),
     layer_norm=(x, 4, row, row),
     residual_layer_norm=(x, y, row, row),
+    residual_rms_norm=(x, y, row),
+    rms_norm=(x, row),
+    rotary_position_embedding=(heads, heads, heads),
+    swiglu=(x, 0),
 )
 assert not is_quiet(lambda: (x + y).asnumpy())
 print([op for op in OPS if not is_quiet(lambda: getattr(msf.ops, op)(*arguments[op]))])

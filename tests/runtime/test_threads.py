@@ -60,7 +60,8 @@ def test_kernels_have_work_for_64_threads():
                 threads[op, kernel.name] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
         threads, shapes = {}, {"dense": (512, 768, 768), "attention": (2, 12, 256, 64)}
-        for op in "layer_norm residual_layer_norm gelu bias_gelu dense attention".split():
+        rows = "layer_norm residual_layer_norm rms_norm gelu bias_gelu gated_activation swiglu"
+        for op in [*rows.split(), "dense", "attention"]:
             sample = OPS[op].sample(shapes.get(op, (512, 768)))
             list(calls(Counting(BEST_CPU.backend.entry_points), sample, "float32"))
         assert set(threads.values()) == {64}, threads

@@ -33,7 +33,7 @@ def test_check():
     assert summary == f"{count} of {count} match float64. {count} ran on kernels. Backend: cuda"
     assert skipped
     for line in skipped:
-        assert line.startswith("residual_layer_norm")
+        assert line.startswith(("residual_layer_norm", "residual_rms_norm"))
         assert "bfloat16 +backward, eager: skipped. On a GPU MindSpore cannot" in line
 
 
