@@ -20,7 +20,7 @@ from mindspore_fused._runtime import (
 )
 from mindspore_fused.fusion import _grafts, _known_attention
 from mindspore_fused.fusion._change import Change, Fused, Outcome, Skip, class_name, graft
-from mindspore_fused.fusion.mindone import bert, gpt2, interface, llama, losses
+from mindspore_fused.fusion.mindone import bert, gpt2, inputs, interface, llama, losses
 from mindspore_fused.fusion.mindone.parts import ACTIVATIONS
 from mindspore_fused.fusion.reading.sightings import ATTENTION, BY_HAND
 
@@ -189,8 +189,9 @@ def changes_for(cell: nn.Cell) -> Iterator[tuple[str, Outcome]]:
     """For the cell itself, under the name "", and then for the functions that it holds."""
     if outcome := _for_class(cell):
         yield "", outcome
-    if change := losses.change_for(cell):
-        yield "loss", if_faster(change, type(cell))
+    for name, change in (("inputs", inputs.change_for(cell)), ("loss", losses.change_for(cell))):
+        if change:
+            yield name, if_faster(change, type(cell))
     # An encoder layer reads its activation to learn which one to fuse.
     for name, held in (
         [] if isinstance(cell, nn.TransformerEncoderLayer) else list(vars(cell).items())

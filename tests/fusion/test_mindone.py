@@ -166,6 +166,18 @@ def test_any_mask_means_what_it_meant(batch):
         assert_alike(results(ours, batch), want, 1e-2 if batch is LEFT_PADDED else 1e-4)
 
 
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForMaskedLM"])
+def test_masks_and_tables_made_of_arguments_cost_no_gradient(name):
+    model, _ = twins(name)
+    msf.fuse(model)
+    step = ms.grad(lambda *args: model(*args, labels=args[0])[0], None, model.trainable_params())
+    unwanted = ("AttentionBiasGradBSHD", "RotaryTableGrad")
+    before = list(map(BEST_CPU.backend.launches, unwanted))
+    with BEST_CPU.running("AttentionGradBSHD"):
+        exact(step(Tensor(IDS), Tensor(MASK)))
+    assert list(map(BEST_CPU.backend.launches, unwanted)) == before
+
+
 def test_a_mask_that_is_learned_gets_its_gradient():
     model, _ = twins("LlamaForCausalLM")
     ids, causal = Tensor(IDS), Tensor(np.triu(np.full((1, 1, 7, 7), -1e9, np.float32), 1))
