@@ -1,7 +1,19 @@
 #include "core/attention.h"
 
+#include "core/entry_point.h"
+
 namespace msf {
 namespace {
+
+std::atomic<int64_t> decoded_parts{0};
+
+// A shape gives it, because on a GPU the host cannot read a value.
+Layout layout_of(const Tensor& t) {
+  constexpr Layout kByLength[] = {kBHSD, kBSHD, kSBHD};
+  require(t.span.dtype == DType::I8 && t.numel() >= 1 && t.numel() <= 3, t.name,
+          "must hold one, two or three int8s");
+  return kByLength[t.numel() - 1];
+}
 
 Matrices in_layout(Span span, const Tensor& t, Layout layout) {
   const int64_t* d = t.dims;
@@ -29,7 +41,8 @@ Matrices over_scores(const Tensor& t, const Attention& p) {
 
 // What the three entry points share. They differ in where they list these arguments.
 struct Shared {
-  Tensor query, key, value, out, stats, mask, bias, scale, causal;
+  Tensor query, key, value, out, stats, mask, bias, scale, causal, key_lengths{}, window{};
+  Layout layout;
 
   explicit Shared(Arguments& args)
       : query(args.next("query")), key(args.next("key")), value(args.next("value")) {}
@@ -44,13 +57,27 @@ struct Shared {
     bias = args.next("bias");
   }
 
-  void read_options(Arguments& args) {
+  void read_options(Arguments& args, std::optional<Layout> named) {
     scale = args.next("scale");
     causal = args.next("causal");
+    if (!named) {
+      key_lengths = args.next("key_lengths");
+      window = args.next("window");
+    }
+    layout = named ? *named : layout_of(args.next("layout"));
   }
 };
 
-void fill(Attention& p, const Shared& a, Layout layout) {
+Span lengths_of(const Tensor& t, int64_t batch) {
+  if (!t.present()) return {};
+  require(t.span.dtype == DType::I32 || t.span.dtype == DType::I64, t.name,
+          "must be int32 or int64");
+  require(t.rank == 1 && t.numel() == batch, t.name, "must have the shape (batch,)");
+  return t.span;
+}
+
+void fill(Attention& p, const Shared& a) {
+  const Layout layout = a.layout;
   require(a.query.rank == 4, "query", "must have 4 dimensions");
   require(a.key.rank == 4, "key", "must have 4 dimensions");
   p.q = in_layout(a.query.floats(), a.query, layout);
@@ -77,16 +104,19 @@ void fill(Attention& p, const Shared& a, Layout layout) {
   p.stats = a.stats.float32s(2 * a.query.rows());
   p.given_scale = a.scale.present() ? a.scale.number() : nullptr;
   p.causal = a.causal.integer();
+  p.key_lengths = lengths_of(a.key_lengths, p.batch);
+  p.window = a.window.present() ? a.window.integer() : nullptr;
 }
 
 }  // namespace
 
-Attention::Attention(Arguments& args, Layout layout) {
+Attention::Attention(Arguments& args, std::optional<Layout> layout) {
   Shared shared(args);
   shared.read_mask_and_bias(args);
-  shared.read_options(args);
+  shared.read_options(args, layout);
   shared.read_results(args);
-  fill(*this, shared, layout);
+  fill(*this, shared);
+  if (!layout) scratch = args.next("workspace");
 }
 
 Shapes Attention::output_shapes(InputShapes in) {
@@ -104,31 +134,31 @@ AttentionKind::AttentionKind(Arguments& args) {
   has_bias = shared.bias.present();
 }
 
-AttentionGrad::AttentionGrad(Arguments& args, Layout layout) {
+AttentionGrad::AttentionGrad(Arguments& args, std::optional<Layout> layout) {
   Shared shared(args);
   shared.read_results(args);
   const Tensor& given_dout = args.next("dout");
   shared.read_mask_and_bias(args);
-  shared.read_options(args);
-  fill(*this, shared, layout);
-  dout = like_in_layout(given_dout, shared.query, layout);
-  dq = like_in_layout(args.next("dquery"), shared.query, layout);
-  dk = like_in_layout(args.next("dkey"), shared.key, layout);
-  dv = like_in_layout(args.next("dvalue"), shared.key, layout);
+  shared.read_options(args, layout);
+  fill(*this, shared);
+  dout = like_in_layout(given_dout, shared.query, shared.layout);
+  dq = like_in_layout(args.next("dquery"), shared.query, shared.layout);
+  dk = like_in_layout(args.next("dkey"), shared.key, shared.layout);
+  dv = like_in_layout(args.next("dvalue"), shared.key, shared.layout);
   scratch = args.next("workspace");
 }
 
 // The bias decides the output's shape, so here it comes before the mask, which may be absent.
-AttentionBiasGrad::AttentionBiasGrad(Arguments& args, Layout layout) {
+AttentionBiasGrad::AttentionBiasGrad(Arguments& args, std::optional<Layout> layout) {
   Shared shared(args);
   shared.read_results(args);
   const Tensor& given_dout = args.next("dout");
   shared.bias = args.next("bias");
   shared.mask = args.next("mask");
-  shared.read_options(args);
+  shared.read_options(args, layout);
   shared.bias.floats();
-  fill(*this, shared, layout);
-  dout = like_in_layout(given_dout, shared.query, layout);
+  fill(*this, shared);
+  dout = like_in_layout(given_dout, shared.query, shared.layout);
   dbias = bias;
   dbias.span = args.next("dbias").like(shared.bias);
   bias_numel = shared.bias.numel();
@@ -138,5 +168,9 @@ Shape AttentionBiasGrad::output_shapes(InputShapes in) {
   in.skip({"query", "key", "value", "out", "stats", "dout"});
   return in.next();
 }
+
+void count_decoded_parts(int64_t parts) { decoded_parts += parts; }
+
+MSF_EXPORT int64_t DecodedParts() { return decoded_parts; }
 
 }  // namespace msf

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 
 #include "core/arguments.h"
 #include "core/options.h"
@@ -30,6 +31,19 @@ struct Matrices {
   }
 };
 
+// Which keys the queries of one batch item may see: query i sees key j < keys when
+// lowest <= j - i <= highest.
+template <class Int>
+struct Band {
+  Int keys, lowest, highest;
+
+  MSF_INLINE Int first_key(Int query) const { return clamped(query + lowest); }
+  MSF_INLINE Int end_key(Int query) const { return clamped(query + highest + 1); }
+
+ private:
+  MSF_INLINE Int clamped(Int key) const { return key < 0 ? 0 : key < keys ? key : keys; }
+};
+
 struct Attention {
   int64_t batch, heads, kv_heads, queries, keys, head_size;
   Matrices q, k, v, mask, bias, out;
@@ -37,10 +51,13 @@ struct Attention {
   // is 0 for a row with no key. One log-sum-exp would lose the sum beside a bias such as -1e9.
   float* stats;
   const float* given_scale;
-  const int64_t* causal;
+  const int64_t *causal, *window;
+  Span key_lengths;
+  Tensor scratch{};
   bool is_narrow = false;  // Whether each product rounds its factors to bfloat16.
 
-  Attention(Arguments& args, Layout layout);
+  // Without a layout it reads the arguments of a Ranged entry point.
+  Attention(Arguments& args, std::optional<Layout> layout);
   static Shapes output_shapes(InputShapes in);
 
   MSF_INLINE int64_t group() const { return heads / kv_heads; }
@@ -49,13 +66,28 @@ struct Attention {
   }
   MSF_INLINE float* row_norm(int64_t b, int64_t h) const { return row_max(b, h) + queries; }
 
-  // These two read scalars, so on a GPU only a kernel may call them.
+  // A few queries would leave most of a tile empty, so they get a kernel of their own.
+  bool is_decoding() const { return queries > 0 && queries <= 8 && keys >= 16; }
+
+  // The rest read the arguments' values, so on a GPU only a kernel may call them.
   MSF_INLINE float scale() const {
     return given_scale ? *given_scale : 1 / sqrtf(static_cast<float>(head_size));
   }
-  // Query i sees key j when j <= i + diagonal().
-  MSF_INLINE int64_t diagonal() const {
-    return *causal == kTopLeft ? 0 : *causal == kBottomRight ? keys - queries : keys;
+  MSF_INLINE int64_t given_length(int64_t b) const {
+    if (!key_lengths) return keys;
+    return key_lengths.dtype == DType::I32 ? key_lengths.as<int32_t>()[b]
+                                           : key_lengths.as<int64_t>()[b];
+  }
+  MSF_INLINE bool has_valid_length(int64_t b) const {
+    return given_length(b) >= 0 && given_length(b) <= keys;
+  }
+  template <class Int = int64_t>
+  MSF_INLINE Band<Int> band(int64_t b) const {
+    const Int length = has_valid_length(b) ? given_length(b) : keys, all_before = -queries;
+    if (*causal != kTopLeft && *causal != kBottomRight) return {length, all_before, length};
+    const Int diagonal = *causal == kTopLeft ? 0 : length - queries;
+    const bool is_limited = window && *window > 0 && *window <= diagonal + queries;
+    return {length, is_limited ? Int(diagonal + 1 - *window) : all_before, diagonal};
   }
 
  protected:
@@ -63,14 +95,15 @@ struct Attention {
 };
 
 namespace backend {
-int64_t attention_grad_workspace(int64_t query_rows);  // In floats.
-}
+// In floats.
+int64_t attention_workspace(int64_t query_rows, int64_t head_size);
+int64_t attention_grad_workspace(int64_t query_rows);
+}  // namespace backend
 
 struct AttentionGrad : Attention {
   Matrices dout, dq, dk, dv;
-  Tensor scratch;
 
-  AttentionGrad(Arguments& args, Layout layout);
+  AttentionGrad(Arguments& args, std::optional<Layout> layout);
 
   static Shapes output_shapes(InputShapes in) {
     const Shape query = in.next(), key = in.next(), value = in.next();
@@ -84,18 +117,44 @@ struct AttentionBiasGrad : Attention {
   Matrices dout, dbias;  // dbias has the strides of bias.
   int64_t bias_numel;
 
-  AttentionBiasGrad(Arguments& args, Layout layout);
+  AttentionBiasGrad(Arguments& args, std::optional<Layout> layout);
   static Shape output_shapes(InputShapes in);
 };
 
-// Entry points of their own, because the released ones keep their arguments.
+// The released entry points keep their arguments. These take key_lengths, window and the layout
+// after them, and so three serve all layouts.
+template <class Problem>
+struct Ranged : Problem {
+  explicit Ranged(Arguments& args) : Problem(args, std::nullopt) {}
+};
+using RangedAttentionGrad = Ranged<AttentionGrad>;
+using RangedAttentionBiasGrad = Ranged<AttentionBiasGrad>;
+
+// Its workspace holds a GPU's partial results of decoding.
+struct RangedAttention : Ranged<Attention> {
+  using Ranged::Ranged;
+
+  static Shapes output_shapes(InputShapes in) {
+    Shapes shapes = Attention::output_shapes(in);
+    const Shape query = shapes.front();
+    shapes.push_back(is_known(query) ? workspace_shape(backend::attention_workspace(
+                                           row_count(query), last_dim(query)))
+                                     : Shape{-1});
+    return shapes;
+  }
+};
+
 template <class Problem>
 struct Narrow : Problem {
-  Narrow(Arguments& args, Layout layout) : Problem(args, layout) { this->is_narrow = true; }
+  explicit Narrow(Arguments& args) : Problem(args) { this->is_narrow = true; }
 };
-using NarrowAttention = Narrow<Attention>;
-using NarrowAttentionGrad = Narrow<AttentionGrad>;
-using NarrowAttentionBiasGrad = Narrow<AttentionBiasGrad>;
+using NarrowAttention = Narrow<RangedAttention>;
+using NarrowAttentionGrad = Narrow<RangedAttentionGrad>;
+using NarrowAttentionBiasGrad = Narrow<RangedAttentionBiasGrad>;
+
+// Notes into how many parts a decoding kernel has split the keys. DecodedParts() exports the total,
+// which lets a test prove that such a kernel ran.
+void count_decoded_parts(int64_t parts);
 
 // What a backend may refuse a call for.
 struct AttentionKind {

@@ -1,5 +1,6 @@
 // Attention forward: each task takes one panel of queries past the keys, with an online softmax.
 #include "core/entry_point.h"
+#include "cpu/attention_decode.h"
 #include "cpu/attention_tile.h"
 #include "cpu/pool.h"
 
@@ -50,9 +51,7 @@ void attend(const Attention& p, const Panel& panel) {
   load_transposed(query_t, p.q, panel, p.head_size);
 
   OnlineSoftmax softmax[kPanel / kLanes];
-  const int64_t key_limit = panel.key_limit(p);
-  for (int64_t t = 0; t * kKeyTile < key_limit; ++t) {
-    const Range keys = piece(t, kKeyTile, key_limit);
+  for_each_key_tile(panel.keys_seen(p), [&](Range keys) {
     compute_scores(scores, p, panel, keys, key_rows(p, p.k, panel, keys, keys_buffer), query_t);
     for (int64_t i = 0; i < panel.queries.count; i += kLanes) {
       softmax[i / kLanes].absorb(scores + i, keys.count, out_t + i, p.head_size);
@@ -60,7 +59,7 @@ void attend(const Attention& p, const Panel& panel) {
     const Scalars v = key_rows(p, p.v, panel, keys, values_buffer);
     multiply(p, {Into::kAdd, out_t, kPanel}, v.transposed(), {scores, kPanel}, p.head_size,
              panel.vectors(), keys.count);
-  }
+  });
 
   float* row_max = p.row_max(panel.b, panel.h) + panel.queries.first;
   float* row_norm = p.row_norm(panel.b, panel.h) + panel.queries.first;
@@ -74,6 +73,8 @@ void attend(const Attention& p, const Panel& panel) {
 }  // namespace msf::cpu
 
 void msf::backend::run(const Attention& p, void*) {
+  cpu::require_valid_band(p);
+  if (p.is_decoding()) return cpu::decode(p);
   const int64_t panels = ceil_div<int64_t>(p.queries, cpu::kPanel);
   cpu::parallel_for(p.batch * p.heads * panels, [&](int64_t task) {
     // Last panel first: under a causal mask it has the most work.
@@ -82,5 +83,8 @@ void msf::backend::run(const Attention& p, void*) {
   });
 }
 
+int64_t msf::backend::attention_workspace(int64_t, int64_t) { return 0; }
+
 MSF_ATTENTION_ENTRY_POINTS(Attention)
-MSF_ATTENTION_ENTRY_POINTS(NarrowAttention)
+MSF_ENTRY_POINT(RangedAttention)
+MSF_ENTRY_POINT(NarrowAttention)

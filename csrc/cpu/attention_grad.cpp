@@ -78,8 +78,8 @@ struct KeySums {
 // Takes one panel past the keys. It adds to `sums` if there are any, and writes dQ if asked.
 void sweep(const AttentionGrad& p, const Panel& panel, const KeySums* sums, bool write_dq) {
   const Range range = sums ? sums->keys : Range{0, p.keys};
-  const int64_t key_limit = std::min(range.end(), panel.key_limit(p));
-  if (key_limit <= range.first && !write_dq) return;
+  const Range seen = overlap(range, panel.keys_seen(p));
+  if (seen.count == 0 && !write_dq) return;
 
   static thread_local Buffer dq_buffer, q_buffer, dout_buffer;
   ScoreGrads& tile = score_grads;
@@ -92,8 +92,7 @@ void sweep(const AttentionGrad& p, const Panel& panel, const KeySums* sums, bool
     dout = dense_rows(panel.in(p.dout), p.dout.row, n, p.head_size, pitch, dout_buffer);
   }
 
-  for (int64_t t = range.first / kKeyTile; t * kKeyTile < key_limit; ++t) {
-    const Range keys = piece(t, kKeyTile, key_limit);
+  for_each_key_tile(seen, [&](Range keys) {
     tile.compute(p, panel, keys);
     if (sums) {
       const int64_t at = (keys.first - range.first) * pitch;
@@ -106,7 +105,7 @@ void sweep(const AttentionGrad& p, const Panel& panel, const KeySums* sums, bool
       multiply(p, {Into::kAdd, dq_t, kPanel}, tile.k.transposed(), {tile.grads, kPanel},
                p.head_size, panel.vectors(), keys.count);
     }
-  }
+  });
   if (write_dq) store_transposed(p.dq, panel, {0, p.head_size}, dq_t, p.scale());
 }
 
@@ -138,6 +137,7 @@ bool one_task_per_head_is_faster(int64_t key_heads) {
 }
 
 void backward(const AttentionGrad& p) {
+  require_valid_band(p);
   if (p.queries == 0 && p.keys == 0) return;
   const int64_t key_heads = p.batch * p.kv_heads;
   if (one_task_per_head_is_faster(key_heads)) {
@@ -183,12 +183,14 @@ void bias_grad_tile(const AttentionBiasGrad& p, Range batches, Range heads, Rang
     for (int64_t h = heads.first; h < heads.end(); ++h) {
       for (int64_t n = panels.first; n < panels.end(); ++n) {
         const Panel panel{b, h, piece(n, kPanel, p.queries)};
-        if (panel.key_limit(p) <= keys.first) continue;
+        const Range seen = overlap(keys, panel.keys_seen(p));
+        if (seen.count == 0) continue;
         tile.start(p, p.dout, panel);
-        tile.compute(p, panel, keys);
-        for (int64_t row = 0; row < keys.count * kPanel; row += kPanel) {
+        tile.compute(p, panel, seen);
+        float* to = sum + (seen.first - keys.first) * kPanel;
+        for (int64_t row = 0; row < seen.count * kPanel; row += kPanel) {
           for_each_vector(panel.queries.count, [&](int64_t i, auto) {
-            store(sum + row + i, load(sum + row + i) + load(tile.grads + row + i));
+            store(to + row + i, load(to + row + i) + load(tile.grads + row + i));
           });
         }
       }
@@ -204,6 +206,7 @@ void bias_grad_tile(const AttentionBiasGrad& p, Range batches, Range heads, Rang
 }
 
 void bias_backward(const AttentionBiasGrad& p) {
+  require_valid_band(p);
   if (p.bias_numel == 0) return;
   // A softmax does not see what is added to a whole row.
   if (p.bias.col == 0 || p.batch == 0 || p.queries == 0) {
@@ -229,6 +232,8 @@ void msf::backend::run(const AttentionBiasGrad& p, void*) { cpu::bias_backward(p
 int64_t msf::backend::attention_grad_workspace(int64_t) { return 0; }
 
 MSF_ATTENTION_ENTRY_POINTS(AttentionGrad)
-MSF_ATTENTION_ENTRY_POINTS(NarrowAttentionGrad)
 MSF_ATTENTION_ENTRY_POINTS(AttentionBiasGrad)
-MSF_ATTENTION_ENTRY_POINTS(NarrowAttentionBiasGrad)
+MSF_ENTRY_POINT(RangedAttentionGrad)
+MSF_ENTRY_POINT(RangedAttentionBiasGrad)
+MSF_ENTRY_POINT(NarrowAttentionGrad)
+MSF_ENTRY_POINT(NarrowAttentionBiasGrad)

@@ -1,5 +1,6 @@
 #include "cpu/attention_tile.h"
 
+#include "cpu/attention_decode.h"
 #include "cpu/pack.h"
 #include "cpu/transpose.h"
 
@@ -40,15 +41,32 @@ void visit_over_scores(const T* data, const Matrices& m, const Panel& panel, int
   });
 }
 
-void block_future_keys(float* scores, const Panel& panel, Range keys, int64_t diagonal) {
-  // Key j of the tile is hidden from the panel's first `shift + j` queries.
-  const int64_t shift = keys.first - diagonal - panel.queries.first;
-  for (int64_t j = std::max<int64_t>(0, 1 - shift); j < keys.count; ++j) {
-    std::fill_n(scores + j * kPanel, std::min<int64_t>(shift + j, kPanel), -kInfinity);
+void block_outside_band(float* scores, const Panel& panel, Range keys, const Band<int64_t>& band) {
+  // Key j of the tile is in the future of the panel's first `future + j` queries, and has left the
+  // window of those from `past + j` on.
+  const int64_t future = keys.first - band.highest - panel.queries.first;
+  const int64_t past = keys.first - band.lowest - panel.queries.first + 1;
+  for (int64_t j = std::max<int64_t>(0, 1 - future); j < keys.count; ++j) {
+    std::fill_n(scores + j * kPanel, std::min<int64_t>(future + j, kPanel), -kInfinity);
+  }
+  for (int64_t j = 0; j < std::min(keys.count, panel.queries.count - past); ++j) {
+    float* row = scores + j * kPanel;
+    std::fill(row + std::max<int64_t>(past + j, 0), row + kPanel, -kInfinity);
   }
 }
 
 }  // namespace
+
+void require_valid_band(const Attention& p) {
+  for (int64_t b = 0; p.key_lengths && b < p.batch; ++b) {
+    if (p.has_valid_length(b)) continue;
+    throw std::invalid_argument("key_lengths must be in [0, " + std::to_string(p.keys) + "], not " +
+                                std::to_string(p.given_length(b)));
+  }
+  if (!p.window) return;
+  require(*p.window > 0, "window", "must be at least 1");
+  require(*p.causal != kNotCausal, "window", "needs causal");
+}
 
 void multiply(const Attention& p, Sums c, Scalars a, Rows<const float> b, int64_t m,
               int64_t vectors, int64_t depth) {
@@ -103,8 +121,14 @@ const float* dense_rows(Span first, int64_t stride, int64_t rows, int64_t cols, 
 
 void compute_scores(float* scores, const Attention& p, const Panel& panel, Range keys, Scalars k,
                     const float* query_t) {
-  multiply(p, {Into::kOverwrite, scores, kPanel, p.scale()}, k, {query_t, kPanel}, keys.count,
-           panel.vectors(), p.head_size);
+  if (p.is_decoding()) {
+    // Backward must round each score as forward did, or a large one would get a wrong weight.
+    std::fill_n(scores, keys.count * kPanel, 0.0f);
+    decoding_products({scores, 1, kPanel}, p, panel.b, {panel.h, 1}, keys);
+  } else {
+    multiply(p, {Into::kOverwrite, scores, kPanel, p.scale()}, k, {query_t, kPanel}, keys.count,
+             panel.vectors(), p.head_size);
+  }
   if (p.bias) {
     with_floats(panel.in(p.bias, keys.first), [&](const auto* bias) {
       visit_over_scores(bias, p.bias, panel, keys.count,
@@ -117,7 +141,7 @@ void compute_scores(float* scores, const Attention& p, const Panel& panel, Range
       store(scores + at, blocked != 0.0f ? splat(-kInfinity) : load(scores + at));
     });
   }
-  block_future_keys(scores, panel, keys, p.diagonal());
+  block_outside_band(scores, panel, keys, p.band(panel.b));
 }
 
 }  // namespace msf::cpu

@@ -19,6 +19,31 @@ constexpr int kPanel = 64;    // Queries in a tile.
 constexpr int kKeyTile = 96;  // Keys in a tile: whole matmul blocks, and whole vectors.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+inline Range overlap(Range a, Range b) {
+  const int64_t first = std::max(a.first, b.first);
+  return {first, std::max<int64_t>(std::min(a.end(), b.end()) - first, 0)};
+}
+
+// None of these queries of a batch item sees any other key.
+inline Range keys_seen(const Attention& p, int64_t b, Range queries) {
+  const auto band = p.band(b);
+  const int64_t first = band.first_key(queries.first);
+  return {first, band.end_key(queries.end() - 1) - first};
+}
+
+// Calls body(keys) for what each tile has of a range. Tiles lie where they do for any other range,
+// so a sum has the same order however tasks share the keys.
+template <class Body>
+void for_each_key_tile(Range keys, Body body) {
+  if (keys.count == 0) return;
+  for (int64_t first = keys.first / kKeyTile * kKeyTile; first < keys.end(); first += kKeyTile) {
+    body(overlap({first, kKeyTile}, keys));
+  }
+}
+
+// Throws for a key length or a window that is out of range.
+void require_valid_band(const Attention& p);
+
 // Up to kPanel queries of one head.
 struct Panel {
   int64_t b, h;
@@ -26,11 +51,7 @@ struct Panel {
 
   int64_t vectors() const { return ceil_div<int64_t>(queries.count, kLanes); }
   Span in(const Matrices& m, int64_t col = 0) const { return m.at(b, h, queries.first, col); }
-
-  // No query here sees a key from this one on.
-  int64_t key_limit(const Attention& p) const {
-    return std::clamp<int64_t>(queries.end() + p.diagonal(), 0, p.keys);
-  }
+  Range keys_seen(const Attention& p) const { return cpu::keys_seen(p, b, queries); }
 };
 
 // c[m][vectors] = or += a[m][depth] * b[depth][vectors], for float32 tiles. A narrow problem rounds

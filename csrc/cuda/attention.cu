@@ -19,6 +19,7 @@ struct Tiles {
   // The same in every thread and seldom read, so they leave the registers to the sums.
   Place at;
   HeadTerms terms;
+  int end_key;
 };
 
 // For a thread's kRows rows. `sum` covers only its own columns until the end.
@@ -53,49 +54,51 @@ struct OnlineSoftmax {
 };
 
 template <class Math, class Softmax>
-MSF_DEVICE void store_results(const Heads& heads, const Place at, const Softmax& softmax,
+MSF_DEVICE void store_results(const Attention& p, const Place at, const Softmax& softmax,
                               const FragmentOf<Math>& out) {
+  const Heads heads{p, at.b};
   PerRow<Math> norm;
   unrolled<PerRow<Math>::kWidth>([&](int r) {
     const float sum = lane_sum<4>(softmax.sum[r]);
     const int i = at.first + Math::warp_row() + out.row(r);
     norm[r] = sum == 0 ? 0 : 1 / sum;
     if (i >= heads.queries || lane() % 4 > 0) return;
-    heads.p.row_max(at.b, at.h)[i] = softmax.largest[r];
-    heads.p.row_norm(at.b, at.h)[i] = norm[r];
+    p.row_max(at.b, at.h)[i] = softmax.largest[r];
+    p.row_norm(at.b, at.h)[i] = norm[r];
   });
-  store_rows<Math>(heads.p.out.span, heads.query_rows(at.b, at.h, at.first), out, norm);
+  store_rows<Math>(p.out.span, heads.query_rows(at.h, at.first), out, norm);
 }
 
 // Machine code does not record a launch's sizes, so the name does, for .ci/attention_code.py.
 template <class Math, int kThreads = Math::kThreads, int kSharedBytes = sizeof(Tiles<Math>)>
 __global__ void __launch_bounds__(kThreads, 2) attention_kernel(const Attention p) {
   constexpr int kStep = Math::kStep;
-  const Heads heads{p};
-  const Place at = own_place<Math>(p.heads, heads.queries, true);
+  const Place at = own_place<Math>(p.heads, p.queries, true);
+  const Heads heads{p, at.b};
   const int kv_head = at.h / heads.group, query = at.first + Math::warp_row();
-  const int block_keys = heads.keys_seen(at.first + kOwnRows<Math>);
-  const int warp_keys = query < heads.queries ? heads.keys_seen(query + Math::kWarpRows) : 0;
+  const int first_key = heads.first_step<kStep>(at.first);
+  const int end_key = heads.end_key(at.first + kOwnRows<Math>);
+  const int warp_keys = query < heads.queries ? heads.end_key(query + Math::kWarpRows) : 0;
   auto& tiles = shared<Tiles<Math>>();
-  typename Math::Reader keys(heads.key_rows(at.b, kv_head, 0));
+  typename Math::Reader keys(heads.key_rows(kv_head, first_key));
   FragmentOf<Math> out;
   OnlineSoftmax<PerRow<Math>::kWidth> softmax;
 
-  if (threadIdx.x == 0) tiles.at = at, tiles.terms = terms_of(heads, at.b, at.h);
-  typename Math::Reader(heads.query_rows(at.b, at.h, at.first)).fetch(tiles.q, p.q.span);
-  if (block_keys > 0) keys.fetch(tiles.k, p.k.span);
+  if (threadIdx.x == 0) tiles.at = at, tiles.terms = terms_of(heads, at.h), tiles.end_key = end_key;
+  typename Math::Reader(heads.query_rows(at.h, at.first)).fetch(tiles.q, p.q.span);
+  if (first_key < end_key) keys.fetch(tiles.k, p.k.span);
   finish_fetches<Math>();
   const auto& q = Math::hold(tiles.q);
 
   // The values arrive during the first product, and the next keys during the second.
-  for (int key = 0; key < block_keys; key += kStep) {
+  for (int key = first_key; key < tiles.end_key; key += kStep) {
     FragmentOf<Math, kStep> scores;
     keys.fetch(tiles.v, p.v.span);
     if (key < warp_keys) scores = Math::times_transposed(q, tiles.k);
     finish_fetches<Math>();
 
     keys.advance(kStep);
-    if (key + kStep < block_keys) keys.fetch(tiles.k, p.k.span);
+    if (key + kStep < tiles.end_key) keys.fetch(tiles.k, p.k.span);
     if (key < warp_keys) {
       to_scores<false>(scores, p, tiles.terms, tiles.at.first + Math::warp_row(), key);
       softmax.absorb(scores, out);
@@ -104,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 2) attention_kernel(const Attention 
     finish_fetches<Math>();
   }
 
-  store_results<Math>(heads, tiles.at, softmax, out);
+  store_results<Math>(p, tiles.at, softmax, out);
 }
 
 }  // namespace
@@ -126,6 +129,7 @@ const char* msf::backend::refusal(const AttentionKind& kind) {
 
 void msf::backend::run(const Attention& p, void* stream) {
   using namespace cuda;
+  if (p.is_decoding()) return decode(p, stream);
   with_math<kQueriesPerWarp>(p, true, [&](auto math) {
     using Math = decltype(math);
     const Grid grid = grid_over<Math>(p, p.heads, p.queries, sizeof(Tiles<Math>));
@@ -135,3 +139,5 @@ void msf::backend::run(const Attention& p, void* stream) {
 
 MSF_ATTENTION_ENTRY_POINTS(Attention)
 MSF_ATTENTION_REFUSALS()
+MSF_ENTRY_POINT(RangedAttention)
+MSF_REFUSAL(RangedAttention, AttentionKind)

@@ -35,7 +35,7 @@ struct QueryStats {
   Floats<2> largest{}, norm{}, delta{};
 
   MSF_DEVICE QueryStats(const Heads& heads, Span douts, const Place& at) {
-    const Rows rows = heads.query_rows(at.b, at.h, at.first);
+    const Rows rows = heads.query_rows(at.h, at.first);
     unrolled<2>([&](int r) {
       const int row = Math::warp_row() + FragmentOf<Math>::row(r);
       if (row < rows.count) {
@@ -54,7 +54,7 @@ struct QueryTiles {
   KeyTileOf<Math, Math::kGradStep> k[Math::kGradStages], v[Math::kGradStages];
 
   MSF_DEVICE void fetch_queries(const Heads& heads, Span douts, const Place& at) {
-    const typename Math::Reader queries(heads.query_rows(at.b, at.h, at.first));
+    const typename Math::Reader queries(heads.query_rows(at.h, at.first));
     queries.fetch(q, heads.p.q.span);
     queries.fetch(dout, douts);
   }
@@ -67,8 +67,7 @@ struct QueryTiles {
   MSF_DEVICE auto score_grads(const Heads& heads, const Place& at, const QueryStats<Math>& stats,
                               int stage, int key) const {
     auto scores = Math::times_transposed(q, k[stage]);
-    to_scores<false>(scores, heads.p, terms_of(heads, at.b, at.h), at.first + Math::warp_row(),
-                     key);
+    to_scores<false>(scores, heads.p, terms_of(heads, at.h), at.first + Math::warp_row(), key);
     scores.for_each(
         [&](float& s, int r, int, float dp) {
           s = exp_below(s, stats.largest[r]) * stats.norm[r] * (dp - stats.delta[r]);
@@ -83,9 +82,9 @@ template <class Math>
 __global__ void __launch_bounds__(Math::kThreads, 2)
     query_grad_kernel(const AttentionGrad p, float* deltas) {
   constexpr int kStep = Math::kGradStep;
-  const Heads heads{p};
-  const Place at = own_place<Math>(p.heads, heads.queries, true);
-  const int query = at.first + Math::warp_row();
+  const Place at = own_place<Math>(p.heads, p.queries, true);
+  const Heads heads{p, at.b};
+  const int query = at.first + Math::warp_row(), first_key = heads.first_step<kStep>(at.first);
   auto& tiles = shared<QueryTiles<Math>>();
   tiles.fetch_queries(heads, p.dout.span, at);
   const QueryStats<Math> stats(heads, p.dout.span, at);
@@ -96,18 +95,19 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
     deltas[(at.b * p.heads + at.h) * p.queries + i] = stats.delta[r];
   });
 
-  typename Math::Reader keys(heads.key_rows(at.b, at.h / heads.group, 0));
+  typename Math::Reader keys(heads.key_rows(at.h / heads.group, first_key));
   const auto fetch = [&](int stage, int) {
     tiles.fetch_keys(p, keys, stage);
     keys.advance(kStep);
   };
   const auto compute = [&](int stage, int step) {
     if (query >= heads.queries) return;
-    Math::add_product(dq, tiles.score_grads(heads, at, stats, stage, step * kStep), tiles.k[stage]);
+    const int key = first_key + step * kStep;
+    Math::add_product(dq, tiles.score_grads(heads, at, stats, stage, key), tiles.k[stage]);
   };
-  pipeline<Math>(ceil_div(heads.keys_seen(at.first + kOwnRows<Math>), kStep), fetch, compute);
-  store_rows<Math>(p.dq.span, heads.query_rows(at.b, at.h, at.first), dq,
-                   {{heads.scale, heads.scale}});
+  pipeline<Math>(ceil_div(heads.end_key(at.first + kOwnRows<Math>) - first_key, kStep), fetch,
+                 compute);
+  store_rows<Math>(p.dq.span, heads.query_rows(at.h, at.first), dq, {{heads.scale, heads.scale}});
 }
 
 template <class Math>
@@ -124,22 +124,25 @@ template <class Math>
 __global__ void __launch_bounds__(Math::kThreads, 2)
     key_grad_kernel(const AttentionGrad p, const float* deltas) {
   constexpr int kStep = Math::kGradStep;
-  const Heads heads{p};
-  const Place at = own_place<Math>(p.kv_heads, heads.keys, false);
-  const int key = at.first + Math::warp_row(), first_seeing = max(at.first - heads.diagonal, 0);
-  const int steps_per_head = ceil_div(max(heads.queries - first_seeing, 0), kStep);
+  const Place at = own_place<Math>(p.kv_heads, p.keys, false);
+  const Heads heads{p, at.b};
+  const int key = at.first + Math::warp_row();
+  const int end_key = min(at.first + kOwnRows<Math>, heads.band.keys);
+  const int first_seeing = max(at.first - heads.band.highest, 0);
+  const int end_seeing = at.first < end_key ? min(end_key - heads.band.lowest, heads.queries) : 0;
+  const int steps_per_head = ceil_div(max(end_seeing - first_seeing, 0), kStep);
   const auto head_at = [&](int step) { return at.h * heads.group + step / steps_per_head; };
   const auto query_at = [&](int step) { return first_seeing + step % steps_per_head * kStep; };
   auto& tiles = shared<KeyTiles<Math>>();
   FragmentOf<Math> dk, dv;
 
-  const typename Math::Reader keys(heads.key_rows(at.b, at.h, at.first));
+  const typename Math::Reader keys(heads.key_rows(at.h, at.first));
   keys.fetch(tiles.k, p.k.span);
   keys.fetch(tiles.v, p.v.span);
   const auto fetch = [&](int stage, int step) {
     auto& in = tiles.stages[stage];
     const int h = head_at(step), query = query_at(step), own = threadIdx.x, i = query + own;
-    const typename Math::Reader queries(heads.query_rows(at.b, h, query));
+    const typename Math::Reader queries(heads.query_rows(h, query));
     queries.fetch(in.q, p.q.span);
     queries.fetch(in.dout, p.dout.span);
     if (own >= kStep) return;
@@ -148,10 +151,10 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
     Math::fetch(in.delta[own], deltas + (at.b * p.heads + h) * p.queries, i, heads.queries);
   };
   const auto compute = [&](int stage, int step) {
-    if (key >= heads.keys) return;
+    if (key >= heads.band.keys) return;
     const auto& in = tiles.stages[stage];
     FragmentOf<Math, kStep> weights = Math::times_transposed(tiles.k, in.q);
-    to_scores<true>(weights, p, terms_of(heads, at.b, head_at(step)), query_at(step), key);
+    to_scores<true>(weights, p, terms_of(heads, head_at(step)), query_at(step), key);
     weights.for_each([&](float& s, int, int c) {
       const int i = weights.col(c);
       s = exp_below(s, in.largest[i]) * in.norm[i];
@@ -162,9 +165,10 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
     Math::add_product(dk, weights, in.q);
   };
   pipeline<Math>(heads.group * steps_per_head, fetch, compute);
-  store_rows<Math>(p.dk.span, heads.key_rows(at.b, at.h, at.first), dk,
-                   {{heads.scale, heads.scale}});
-  store_rows<Math>(p.dv.span, heads.key_rows(at.b, at.h, at.first), dv, {{1, 1}});
+  Rows rows = heads.key_rows(at.h, at.first);
+  rows.count = p.keys - at.first;  // Those past the key length get their zeros.
+  store_rows<Math>(p.dk.span, rows, dk, {{heads.scale, heads.scale}});
+  store_rows<Math>(p.dv.span, rows, dv, {{1, 1}});
 }
 
 // One axis of the scores, in tiles. A block owns one tile of it, or sums over all of them if the
@@ -185,7 +189,6 @@ template <class Math>
 __global__ void __launch_bounds__(Math::kThreads, 2)
     bias_grad_kernel(const AttentionBiasGrad p, const BiasAxes axes) {
   constexpr int kRows = kOwnRows<Math>, kCols = Math::kGradStep;
-  const Heads heads{p};
   int rest = blockIdx.x;
   const auto own_tile = [&](BiasAxis axis) {
     const int tile = rest % axis.blocks();
@@ -199,12 +202,15 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   // A bias that is the same for every key cancels in the softmax, so its gradient is zero.
   FragmentOf<Math, kCols> sum;
   for (int b = 0; b < axes.batch.steps() && !axes.key.is_summed; ++b) {
+    const Heads heads{p, batch + b};
     for (int i = 0; i < axes.head.steps() * axes.query.steps(); ++i) {
       const Place at{batch + b, head + i / axes.query.steps(),
                      query + i % axes.query.steps() * kRows};
+      if (key >= heads.end_key(at.first + kRows)) continue;
+      if (key + kCols <= heads.band.first_key(at.first)) continue;
       const QueryStats<Math> stats(heads, p.dout.span, at);
       tiles.fetch_queries(heads, p.dout.span, at);
-      const typename Math::Reader keys(heads.key_rows(at.b, at.h / heads.group, key));
+      const typename Math::Reader keys(heads.key_rows(at.h / heads.group, key));
       tiles.fetch_keys(p, keys, 0);
       finish_fetches<Math>();
       sum.for_each([](float& total, int, int, float ds) { total += ds; },
@@ -219,8 +225,8 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
   sum.for_each(
       [&](float ds, int r, int c) { tile[Math::warp_row() + sum.row(r)][sum.key(c)] = ds; });
   __syncthreads();
-  const int rows = axes.query.is_summed ? 1 : min(kRows, heads.queries - query);
-  const int cols = axes.key.is_summed ? 1 : min(kCols, heads.keys - key);
+  const int rows = axes.query.is_summed ? 1 : min(kRows, int(p.queries) - query);
+  const int cols = axes.key.is_summed ? 1 : min(kCols, int(p.keys) - key);
   for (int cell = threadIdx.x; cell < rows * cols; cell += Math::kThreads) {
     const int row = cell / cols, col = cell % cols;
     Floats<1> total{};
@@ -267,3 +273,5 @@ int64_t msf::backend::attention_grad_workspace(int64_t query_rows) { return quer
 
 MSF_ATTENTION_ENTRY_POINTS(AttentionGrad)
 MSF_ATTENTION_ENTRY_POINTS(AttentionBiasGrad)
+MSF_ENTRY_POINT(RangedAttentionGrad)
+MSF_ENTRY_POINT(RangedAttentionBiasGrad)

@@ -9,11 +9,12 @@ namespace msf::cuda {
 struct HeadTerms {
   int64_t bias_offset, mask_offset;
   float scale;
-  int diagonal;
+  Band<int> band;
 };
 
-MSF_DEVICE HeadTerms terms_of(const Heads& heads, int b, int h) {
-  return {heads.p.bias.offset(b, h, 0), heads.p.mask.offset(b, h, 0), heads.scale, heads.diagonal};
+MSF_DEVICE HeadTerms terms_of(const Heads& heads, int h) {
+  const Attention& p = heads.p;
+  return {p.bias.offset(heads.b, h, 0), p.mask.offset(heads.b, h, 0), heads.scale, heads.band};
 }
 
 // Where a warp's fragment lies among one head's scores. Either its rows are keys, or its columns
@@ -63,11 +64,19 @@ struct ScoreWindow {
     }
   }
 
-  MSF_DEVICE void block_edges(Scores& scores, int diagonal) const {
-    const auto keys_seen = [&](int i) { return i < queries ? min(i + 1 + diagonal, keys) : 0; };
-    if (first_query + kQueries <= queries && first_key + kKeys <= keys_seen(first_query)) return;
-    scores.for_each(
-        [&](float& x, int r, int c) { x = key(r, c) < keys_seen(query(r, c)) ? x : -INFINITY; });
+  MSF_DEVICE void block_edges(Scores& scores, const Band<int>& band) const {
+    const auto end_key = [&](int i) {
+      return i < queries ? min(i + 1 + band.highest, band.keys) : 0;
+    };
+    if (first_query + kQueries > queries || first_key + kKeys > end_key(first_query)) {
+      scores.for_each(
+          [&](float& x, int r, int c) { x = key(r, c) < end_key(query(r, c)) ? x : -INFINITY; });
+    }
+    if (first_key < first_query + kQueries - 1 + band.lowest) {
+      scores.for_each([&](float& x, int r, int c) {
+        x = key(r, c) < query(r, c) + band.lowest ? -INFINITY : x;
+      });
+    }
   }
 };
 
@@ -91,7 +100,7 @@ MSF_DEVICE void to_scores(Fragment<kRows, kCols>& products, const Attention& p,
         products, p.mask, terms.mask_offset,
         [](float& x, uint8_t is_blocked) { x = is_blocked ? -INFINITY : x; });
   }
-  window.block_edges(products, terms.diagonal);
+  window.block_edges(products, terms.band);
 }
 
 }  // namespace msf::cuda

@@ -54,23 +54,29 @@ Grid grid_over(const Attention& p, int64_t heads, int64_t length, size_t shared_
           shared_bytes};
 }
 
-// The problem as a kernel reads it: scalars loaded once, and positions in 32 bits.
+// One batch item as a kernel reads it: scalars loaded once, and positions in 32 bits.
 struct Heads {
   const Attention& p;
-  const int queries = p.queries, keys = p.keys, group = int(p.heads) / int(p.kv_heads);
-  const int diagonal = p.diagonal();
-  const float scale = p.scale();
+  const int b;
+  const int queries = p.queries, group = int(p.heads) / int(p.kv_heads);
+  const Band<int> band = p.band<int>(b);
+  const float scale = p.has_valid_length(b) ? p.scale() : NAN;  // A kernel cannot raise.
 
-  MSF_DEVICE Rows query_rows(int b, int h, int first) const {
+  MSF_DEVICE Rows query_rows(int h, int first) const {
     return {p.q.offset(b, h, first), p.q.row, queries - first, int(p.head_size)};
   }
-  MSF_DEVICE Rows key_rows(int b, int kv_head, int first) const {
-    return {p.k.offset(b, kv_head, first), p.k.row, keys - first, int(p.head_size)};
+  // They end at the item's key length, so that nothing past it is read.
+  MSF_DEVICE Rows key_rows(int kv_head, int first) const {
+    return {p.k.offset(b, kv_head, first), p.k.row, band.keys - first, int(p.head_size)};
   }
 
-  // How many keys the queries before `end` can see.
-  MSF_DEVICE int keys_seen(int end) const {
-    return max(min(min(end, queries) + diagonal, keys), 0);
+  // No query before `end` sees a key from this one on.
+  MSF_DEVICE int end_key(int end) const { return band.end_key(min(end, queries) - 1); }
+
+  // Steps over keys start at a multiple of their length, where a bias or a mask is aligned.
+  template <int kStep>
+  MSF_DEVICE int first_step(int query) const {
+    return band.first_key(query) / kStep * kStep;
   }
 };
 
@@ -91,12 +97,19 @@ MSF_DEVICE void store_rows(Span to, const Rows& rows, const FragmentOf<Math>& x,
 // Whether the code that this device will run was compiled for sm_80 or newer.
 bool has_tensor_cores();
 
-// Calls body(Math) with the products that suit the problem. On tensor cores a warp owns kWarpRows.
-template <int kWarpRows, class Body>
-void with_math(const Attention& p, bool is_aligned, Body body) {
+inline void require_launchable(const Attention& p) {
   require_accepted(p);
   require(std::max({p.batch, p.heads, p.heads * p.queries, p.keys}) <= 1'000'000'000,
           "query and key", "must have at most 1e9 rows in a batch item");
+}
+
+// The forward kernel for a problem that is_decoding().
+void decode(const Attention& p, void* stream);
+
+// Calls body(Math) with the products that suit the problem. On tensor cores a warp owns kWarpRows.
+template <int kWarpRows, class Body>
+void with_math(const Attention& p, bool is_aligned, Body body) {
+  require_launchable(p);
   const DType dtype = p.q.span.dtype;
   const bool fits_tensor_cores = dtype != DType::F32 && is_aligned && p.head_size % 8 == 0 &&
                                  are_aligned(p.q.span, p.k.span, p.v.span, p.out.span);

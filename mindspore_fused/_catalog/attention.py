@@ -25,6 +25,7 @@ from mindspore_fused._catalog._signature import (
     Fixed,
     Float,
     Float32,
+    Index,
     Integer,
     Like,
     Maybe,
@@ -39,6 +40,11 @@ NOT_CAUSAL, TOP_LEFT, BOTTOM_RIGHT = range(3)  # As in csrc/core/options.h.
 CAUSAL = {False: NOT_CAUSAL, True: TOP_LEFT, "top_left": TOP_LEFT, "bottom_right": BOTTOM_RIGHT}
 
 
+def is_decoding(queries: int, keys: int) -> bool:
+    """As in csrc/core/attention.h."""
+    return 0 < queries <= 8 and keys >= 16
+
+
 def attention(
     query: Array,
     key: Array,
@@ -49,6 +55,8 @@ def attention(
     scale: float | None = None,
     layout: str = "BHSD",
     compute_dtype: str | None = None,
+    key_lengths: Any = None,
+    window: int | None = None,
 ) -> tuple[Array, Backward]:
     """The gradients are those of query, key, value and bias. It rounds nothing."""
     order = [layout.index(axis) for axis in "BHSD"]
@@ -56,15 +64,18 @@ def attention(
     q, k, v = (t.transpose(order) for t in (query, key, value))
     (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
     group = heads // key_heads
-    k, v = k.repeat(group, 1), v.repeat(group, 1)
+    lengths = np.reshape(keys if key_lengths is None else key_lengths, (-1, 1, 1, 1))
+    is_past = np.arange(keys) >= lengths
+    k, v = (np.where(is_past.swapaxes(2, 3), 0, t).repeat(group, 1) for t in (k, v))
     scale = size**-0.5 if scale is None else scale
 
     scores = q @ k.swapaxes(2, 3) * scale + (0 if bias is None else bias)
-    if mask is not None:
-        scores = np.where(mask, -np.inf, scores)
+    blocked = is_past if mask is None else np.logical_or(is_past, mask)
     if causal:
-        seen = np.tri(queries, keys, keys - queries if causal == "bottom_right" else 0, bool)
-        scores = np.where(seen, scores, -np.inf)
+        own_key = np.arange(queries)[:, None] + (lengths - queries) * (causal == "bottom_right")
+        age = own_key - np.arange(keys)
+        blocked = blocked | (age < 0) | (age >= (math.inf if window is None else window))
+    scores = np.where(blocked, -np.inf, scores)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
 
@@ -82,15 +93,18 @@ def attention(
     return (weights @ v).transpose(back), backward
 
 
-def _forward(layout: str, causal: int, **inputs: Any) -> tuple[Array, Backward]:
+def _forward(layout: str | Array, causal: int, **inputs: Any) -> tuple[Array, Backward]:
     corner = {number: name for name, number in CAUSAL.items()}[causal]
-    return attention(**inputs, causal=corner, layout=layout)  # type: ignore[arg-type]
+    order = layout if isinstance(layout, str) else LAYOUTS[len(layout) - 1]
+    return attention(**inputs, causal=corner, layout=order)  # type: ignore[arg-type]
 
 
-def _gradients(
-    layout: str, out: Array, stats: Array, dout: Array, **inputs: Any
-) -> dict[str, Array]:
-    return dict(zip(("dquery", "dkey", "dvalue", "dbias"), _forward(layout, **inputs)[1](dout)))
+def _results(**inputs: Any) -> dict[str, Array]:
+    return {"out": _forward(**inputs)[0]}
+
+
+def _gradients(out: Array, stats: Array, dout: Array, **inputs: Any) -> dict[str, Array]:
+    return dict(zip(("dquery", "dkey", "dvalue", "dbias"), _forward(**inputs)[1](dout)))
 
 
 class Kernels(NamedTuple):
@@ -99,27 +113,29 @@ class Kernels(NamedTuple):
     bias_grad: Signature
 
 
-def _kernels(layout: str, is_narrow: bool) -> Kernels:
-    def first_axes(heads: str, sequence: str) -> str:
-        return " ".join({"B": "batch", "H": heads, "S": sequence}[axis] for axis in layout[:3])
+def _first_axes(layout: str, batch: Any, heads: Any, sequence: Any) -> tuple[Any, ...]:
+    return tuple({"B": batch, "H": heads, "S": sequence}[axis] for axis in layout[:3])
 
-    of_query, of_key = first_axes("heads", "queries"), first_axes("key_heads", "keys")
+
+def _kernels(name: str, of_query: str, of_key: str, more: dict[str, Any], **fixed: str) -> Kernels:
+    """`name` has a place for each one's own part. They take `more` after all other inputs."""
     qkv = {"query": Float(f"{of_query} size"), "key": Float(f"{of_key} size"), "value": Like("key")}
     results = {"out": Like("query"), "stats": Float32(f"{of_query} 2")}
     saved = {**qkv, **results, "dout": Like("query")}
     # Both broadcast to (batch, heads, queries, keys).
     mask, bias = Maybe(Fixed("bool", "*mask_shape")), Float("*bias_shape")
-    options = {"scale": Maybe(Scalar), "causal": Integer(NOT_CAUSAL, TOP_LEFT, BOTTOM_RIGHT)}
-    kernels = Kernels(
+    causal = Integer(NOT_CAUSAL, TOP_LEFT, BOTTOM_RIGHT)
+    options = {"scale": Maybe(Scalar), "causal": causal, **more}
+    return Kernels(
         Signature(
-            f"Attention{layout}",
+            name.format(""),
             {**qkv, "mask": mask, "bias": Maybe(bias), **options},
-            results,
-            lambda **inputs: {"out": _forward(layout, **inputs)[0]},
+            {**results, "workspace": Workspace} if more else results,
+            partial(_results, **fixed),
             is_specialised_by_width=True,
         ),
         Signature(
-            f"AttentionGrad{layout}",
+            name.format("Grad"),
             {**saved, "mask": mask, "bias": Maybe(bias), **options},
             {
                 "dquery": Like("query"),
@@ -127,21 +143,38 @@ def _kernels(layout: str, is_narrow: bool) -> Kernels:
                 "dvalue": Like("key"),
                 "workspace": Workspace,
             },
-            partial(_gradients, layout),
+            partial(_gradients, **fixed),
         ),
         Signature(
-            f"AttentionBiasGrad{layout}",
+            name.format("BiasGrad"),
             {**saved, "bias": bias, "mask": mask, **options},
             {"dbias": Like("bias")},
-            partial(_gradients, layout),
+            partial(_gradients, **fixed),
         ),
     )
-    narrow = [replace(k, name=f"Narrow{k.name}", rounds_to="bfloat16") for k in kernels]
-    return Kernels(*narrow) if is_narrow else kernels
 
 
-KERNELS = {layout: _kernels(layout, False) for layout in LAYOUTS}
-NARROW_KERNELS = {layout: _kernels(layout, True) for layout in LAYOUTS}  # With bfloat16 products.
+def _released(layout: str) -> Kernels:
+    of_query = " ".join(_first_axes(layout, "batch", "heads", "queries"))
+    of_key = " ".join(_first_axes(layout, "batch", "key_heads", "keys"))
+    return _kernels("Attention{}" + layout, of_query, of_key, {}, layout=layout)
+
+
+def _in_any_layout(name: str) -> Kernels:
+    more = {
+        "key_lengths": Maybe(Index("batch", below="keys")),
+        "window": Maybe(Integer()),
+        # Its length counts through LAYOUTS from 1, because a GPU's host can read no value.
+        "layout": Fixed("int8", "layout_number"),
+    }
+    return _kernels(name, "*of_query", "*of_key", more)
+
+
+KERNELS = {layout: _released(layout) for layout in LAYOUTS}
+RANGED_KERNELS = _in_any_layout("RangedAttention{}")
+NARROW_KERNELS = Kernels(  # With bfloat16 products.
+    *[replace(kernel, rounds_to="bfloat16") for kernel in _in_any_layout("NarrowAttention{}")]
+)
 
 
 def _call(
@@ -154,16 +187,39 @@ def _call(
     bias: Shape | None = None,
     scale: float | None = None,
     batch: int = 1,
+    heads: tuple[int, int] = (2, 1),
     is_narrow: bool = False,
+    key_lengths: Shape | None = None,
+    window: int | None = None,
 ) -> Sample:
-    """Two query heads share one key head."""
-    forward, grad, bias_grad = (NARROW_KERNELS if is_narrow else KERNELS)[layout]
-    given: dict[str, Any] = {"batch": batch, "heads": 2, "key_heads": 1, "size": size}
+    """`lengths` and `heads` are the query's and then the key's."""
+    batch = len(key_lengths) if key_lengths else batch
+    given: dict[str, Any] = {"batch": batch, "heads": heads[0], "key_heads": heads[1], "size": size}
     given |= {"queries": lengths[0], "keys": lengths[1], "scale": scale, "causal": causal}
     given |= {"mask_shape": lengths} if is_masked else {"mask": None}
+    forward, grad, bias_grad = KERNELS[layout]
+    if is_narrow or key_lengths or window:
+        forward, grad, bias_grad = NARROW_KERNELS if is_narrow else RANGED_KERNELS
+        given |= {"key_lengths": key_lengths, "window": window}
+        given["edits"] = {"key_lengths": lambda drawn: np.array(key_lengths, drawn.dtype)}
+        given["of_query"], given["of_key"] = map(
+            partial(_first_axes, layout, batch), heads, lengths
+        )
+        given["layout_number"] = LAYOUTS.index(layout) + 1
     if bias is None:
         return Sample(forward, grad, **given, bias=None)
     return Sample(forward, grad, bias_grad, **given, bias_shape=bias)
+
+
+def _ranged_variants(**narrow: Any) -> list[Sample]:
+    call: Callable[..., Sample] = partial(_call, **narrow)
+    return [
+        call("BHSD", 64, _SHORT, TOP_LEFT, key_lengths=(12, 5), scale=0.25),
+        call("BSHD", 64, _SHORT, BOTTOM_RIGHT, window=3, is_masked=True, bias=_SHORT),
+        call("SBHD", 64, _SHORT, NOT_CAUSAL, key_lengths=(7, 0), bias=(2, 1, 12), scale=0.5).but(
+            dtypes={"key_lengths": "int64"}
+        ),
+    ]
 
 
 _TWO_TILES, _SHORT = (70, 90), (9, 12)
@@ -179,12 +235,21 @@ SAMPLES = Samples(
             _call(layout, 64, _ALIGNED, BOTTOM_RIGHT, is_masked=True, bias=_ALIGNED),
             _call(layout, 64, _SHORT, TOP_LEFT, bias=(2, 1, 12), scale=-0.25),
             _call(layout, 64, _SHORT, NOT_CAUSAL, bias=(9, 12)).but(dtypes={"bias": "float32"}),
-            _call(layout, 64, _SHORT, TOP_LEFT, scale=0.25, is_narrow=True),
-            _call(layout, 24, _SHORT, BOTTOM_RIGHT, is_masked=True, bias=_SHORT, is_narrow=True),
-            _call(layout, 7, _SHORT, NOT_CAUSAL, bias=(2, 1, 12), scale=0.5, is_narrow=True),
+            _call(layout, 64, (2, 19), BOTTOM_RIGHT, is_masked=True, bias=(19,)),
         )
+    ]
+    + [
+        *_ranged_variants(),
+        *_ranged_variants(is_narrow=True),
+        _call("BHSD", 64, (9, 150), BOTTOM_RIGHT, key_lengths=(140,), window=20),
+        _call("BSHD", 64, (2, 530), BOTTOM_RIGHT, key_lengths=(520,), window=30, bias=(530,)),
+        _call("BHSD", 7, (1, 21), NOT_CAUSAL, is_narrow=True),
     ],
     edges=[
+        _call("BHSD", 128, (1, 16), NOT_CAUSAL, is_masked=True, bias=(1, 1)),
+        _call("SBHD", 5, (8, 513), TOP_LEFT, is_masked=True, bias=(8, 513), key_lengths=(0, 513)),
+        _call("BSHD", 24, (3, 600), BOTTOM_RIGHT, heads=(6, 2), window=2**62),
+        _call("BHSD", 32, (140, 140), TOP_LEFT, bias=(140, 140), key_lengths=(97,), window=1),
         _call("BHSD", 64, (130, 200), NOT_CAUSAL),
         _call("BSHD", 128, (200, 130), BOTTOM_RIGHT, is_masked=True, batch=2),
         _call("SBHD", 64, (65, 65), TOP_LEFT, batch=2),
@@ -206,12 +271,15 @@ SAMPLES = Samples(
         _call("BHSD", 32, (200, 300), BOTTOM_RIGHT, is_masked=True, bias=(300,)),
         _call("BSHD", 16, (100, 90), TOP_LEFT, is_masked=True, bias=(100, 90), batch=9),
         _call("BHSD", 32, (300, 500), BOTTOM_RIGHT, is_narrow=True),
+        _call("BSHD", 64, (2, 1600), BOTTOM_RIGHT, heads=(4, 2), key_lengths=(1600, 700)),
+        _call("BHSD", 16, (300, 500), BOTTOM_RIGHT, key_lengths=(450,), window=150),
     ],
     # The last head falls to the last of 24 cube cores. Equal weights lose nothing in 16 bits.
     huge=[
-        _call("BHSD", 128, (1, 2**12), NOT_CAUSAL, batch=24 * 171).but(
-            KERNELS["BHSD"].forward, heads=1, edits={"query": np.zeros_like}
+        _call("BHSD", 128, (queries, 2**12), causal, batch=24 * 171, heads=(1, 1)).but(
+            KERNELS["BHSD"].forward, edits={"query": np.zeros_like}
         )
+        for queries, causal in ((1, NOT_CAUSAL), (9, TOP_LEFT))
     ],
 )
 
@@ -222,25 +290,38 @@ def _sample(
     scale: float | None = None,
     layout: str = "BHSD",
     compute_dtype: str | None = None,
+    **given: Any,
 ) -> Sample:
-    batch, heads, length, size = (shape[layout.index(axis)] for axis in "BHSD")
-    given: dict[str, Any] = {"scale": scale, "batch": batch, "is_narrow": compute_dtype is not None}
-    sample = _call(layout, size, (length, length), CAUSAL[causal], **given)
-    return sample.but(heads=heads, key_heads=heads)
+    """`shape` is that of all three tensors, or (batch, heads, queries, keys, head size)."""
+    if len(shape) == 4:
+        shape = tuple(shape[layout.index(axis)] for axis in "BHSSD")
+    batch, heads, queries, keys, size = shape
+    given |= {"scale": scale, "batch": batch, "is_narrow": compute_dtype is not None}
+    return _call(layout, size, (queries, keys), CAUSAL[causal], heads=(heads, heads), **given)
 
 
 def _work(
     shapes: Sequence[Shape],
     item_size: int,
     with_backward: bool,
+    size: Shape,
     causal: bool = False,
     layout: str = "BHSD",
     **_: Any,
 ) -> Work:
-    """Two products forward and five backward, of which a causal mask spares half."""
+    """Two products forward and five backward, of which a causal mask spares half.
+
+    Decoding is bound by reading keys and values, and backward by that and writing their gradients.
+    """
     (query,) = shapes
+    queries = query[layout.index("S")]
+    keys = size[3] if len(size) == 5 else queries
+    if is_decoding(queries, keys):
+        return (6 if with_backward else 2) * math.prod(
+            query
+        ) / queries * keys * item_size / 1e9, "GB"
     products = (7 if with_backward else 2) / (2 if causal else 1)
-    return 2 * products * math.prod(query) * query[layout.index("S")] / 1e9, "GFLOP"
+    return 2 * products * math.prod(query) * keys / 1e9, "GFLOP"
 
 
 def _stock(ms: Any, causal: bool = False) -> Callable[..., Any]:
@@ -261,8 +342,13 @@ def _pytorch(torch: Any, causal: bool = False) -> Callable[..., Any]:
 
 
 _CASES = Cases(
-    ranks=(4,),
-    standard=[Case((2, 12, 448, 64)), Case((1, 64, 512, 64))],
+    ranks=(4, 5),
+    standard=[
+        Case((2, 12, 448, 64)),
+        Case((1, 64, 512, 64)),
+        Case((1, 32, 1, 4096, 128)),
+        Case((1, 12, 1, 1024, 64)),
+    ],
     quick=[Case((1, 8, 256, 64))],
     on_gpu=[
         Case((4, 16, 4096, size), options)
@@ -274,6 +360,7 @@ _CASES = Cases(
         Case((1, 150, 2, 128), {"layout": "BSHD", "causal": True, "scale": 0.125}),
         Case((70, 2, 2, 24), {"layout": "SBHD"}),
         Case((1, 2, 70, 24), {"compute_dtype": "bfloat16"}),
+        Case((2, 1, 3, 40, 24), {"causal": "bottom_right", "key_lengths": (5, 4), "window": 3}),
     ],
 )
 OPS = [Op("attention", _sample, attention, _work, _CASES, stock=_stock, pytorch=_pytorch)]

@@ -6,6 +6,7 @@ import math
 from functools import lru_cache
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
@@ -24,6 +25,8 @@ def attention_fallback(
     bias: Tensor | None,
     scale: float | None,
     causal: int,
+    key_lengths: Tensor | None,
+    window: int | None,
 ) -> tuple[Tensor]:
     if is_empty(query):
         return (query,)
@@ -31,8 +34,15 @@ def attention_fallback(
     if is_empty(key):
         return (cast(ops.zeros_like(cast(query, dtype)), query.dtype),)
     q, k, v = [heads_first(cast(t, dtype), axes) for t in (query, key, value)]
-    weights = attention_weights(scores_of(q, k, scale), mask, bias, causal)
-    return (cast(in_layout(weighted_sum(weights, v), axes), query.dtype),)
+    keys = k.shape[2]
+    if key_lengths is not None or window is not None:
+        mask, causal = range_mask(mask, q.shape[2], keys, causal, key_lengths, window), NOT_CAUSAL
+    if key_lengths is not None:
+        k, v = [zeroed(t, is_past(key_lengths, keys)) for t in (k, v)]
+    out = weighted_sum(attention_weights(scores_of(q, k, scale), mask, bias, causal), v)
+    if key_lengths is not None:
+        out = ops.select(is_invalid(key_lengths, keys), scalar_as(math.nan, dtype), out)
+    return (cast(in_layout(out, axes), query.dtype),)
 
 
 def heads_first(x: Tensor, axes: check.Shape) -> Tensor:
@@ -83,6 +93,47 @@ def _known_positions(count: Any) -> Tensor | None:
 def is_future(queries: int, keys: int, causal: int) -> Tensor:
     last_seen = positions(queries) + (keys - queries if causal == BOTTOM_RIGHT else 0)
     return positions(keys) > last_seen.reshape(-1, 1)
+
+
+def _per_item(key_lengths: Tensor) -> Tensor:
+    return cast(key_lengths, ms.int64).reshape((-1, 1, 1, 1))
+
+
+def is_past(key_lengths: Tensor, keys: int) -> Tensor:
+    """(B, 1, Lk, 1). Blocking those keys is not enough: a weight of 0 times a NaN is a NaN."""
+    return positions(keys).reshape((-1, 1)) >= _per_item(key_lengths)
+
+
+def is_invalid(key_lengths: Tensor, keys: int) -> Tensor:
+    """(B, 1, 1, 1). Such an item gives NaN where an error would cost a wait for the device."""
+    lengths = _per_item(key_lengths)
+    return ops.logical_or(lengths < 0, lengths > keys)
+
+
+def zeroed(x: Tensor, where: Tensor) -> Tensor:
+    return ops.select(where, scalar_as(0.0, x.dtype), x)
+
+
+def range_mask(
+    mask: Tensor | None,
+    queries: int,
+    keys: int,
+    causal: int,
+    key_lengths: Tensor | None,
+    window: int | None,
+) -> Tensor:
+    """One mask for all that `mask`, `causal`, `key_lengths` and `window` block."""
+    length = keys if key_lengths is None else _per_item(key_lengths)
+    blocked = positions(keys) >= length
+    if causal != NOT_CAUSAL:
+        own_key = positions(queries).reshape((-1, 1))
+        age = (own_key + (length - queries) if causal == BOTTOM_RIGHT else own_key) - positions(
+            keys
+        )
+        blocked = ops.logical_or(blocked, age < 0)
+        if window is not None:
+            blocked = ops.logical_or(blocked, age >= window)
+    return blocked if mask is None else ops.logical_or(blocked, mask)
 
 
 def attention_weights(

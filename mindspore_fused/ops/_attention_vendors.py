@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import mindspore as ms
@@ -16,9 +16,13 @@ from mindspore_fused.ops._attention_fallback import (
     heads_first,
     in_layout,
     is_future,
+    is_invalid,
+    is_past,
     positions,
+    range_mask,
     scores_of,
     weighted_sum,
+    zeroed,
 )
 from mindspore_fused.ops._checks import Shape
 from mindspore_fused.ops._precision import cast, compute_dtype, scalar_as
@@ -34,11 +38,6 @@ def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
     def products(q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: int) -> Any:
         return (_products(axes, q, k, v, mask, bias, scale, causal),)
 
-    def fits_flash(q: Any, k: Any, v: Any, mask: Any, bias: Any) -> bool:
-        # It would scale a bias along with the scores, and promises it no gradient.
-        is_plain = bias is None and q.dtype in (ms.float16, ms.bfloat16)
-        return is_plain and _has_scores(q, k) and _is_within_flash(axes, q.shape, k.shape)
-
     def fits_products(q: Any, k: Any, v: Any, mask: Any, bias: Any) -> bool:
         return _has_scores(q, k) and compute_dtype(q, bias) == ms.float32
 
@@ -50,11 +49,45 @@ def vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
     name = "MindSpore's products and softmax"
     return {
         "Ascend": [
-            Vendor("flash_attention_score", flash, fits_flash),
+            Vendor("flash_attention_score", flash, partial(_fits_flash, axes)),
             Vendor(name, products, fits_products),
         ],
         "GPU": [Vendor(name, products, beats_plain_cores)],
     }
+
+
+def ranged_vendors_for(layout: str, axes: Shape) -> dict[str, list[Vendor]]:
+    """For a call with `key_lengths` or `window`."""
+
+    def flash(
+        q: Any,
+        k: Any,
+        v: Any,
+        mask: Any,
+        _: None,
+        scale: Any,
+        causal: int,
+        lengths: Any,
+        window: Any,
+        __: Any,
+    ) -> Any:
+        keys = k.shape[axes[2]]
+        mask = range_mask(mask, q.shape[axes[2]], keys, causal, lengths, window)
+        if lengths is None:
+            return (_flash(layout, axes, q, k, v, mask, scale, NOT_CAUSAL),)
+        k, v = [zeroed(t, in_layout(is_past(lengths, keys), axes)) for t in (k, v)]
+        out = _flash(layout, axes, q, k, v, mask, scale, NOT_CAUSAL)
+        is_wrong = in_layout(is_invalid(lengths, keys), axes)
+        return (ops.select(is_wrong, scalar_as(math.nan, out.dtype), out),)
+
+    name = "flash_attention_score, with a mask for key_lengths and window that skips no tile,"
+    return {"Ascend": [Vendor(name, flash, partial(_fits_flash, axes))]}
+
+
+def _fits_flash(axes: Shape, q: Any, k: Any, v: Any, mask: Any, bias: Any, *_: Any) -> bool:
+    # It would scale a bias along with the scores, and promises it no gradient.
+    is_plain = bias is None and q.dtype in (ms.float16, ms.bfloat16)
+    return is_plain and _has_scores(q, k) and _is_within_flash(axes, q.shape, k.shape)
 
 
 def _has_scores(query: Any, key: Any) -> bool:
@@ -102,7 +135,7 @@ def _flash(
         input_layout=_FLASH_LAYOUTS[layout],
         sparse_mode=mode,
     ).reshape(shape)
-    return out if has_no_key is None else _zeroed(out, in_layout(has_no_key, axes))
+    return out if has_no_key is None else zeroed(out, in_layout(has_no_key, axes))
 
 
 @staged
@@ -145,10 +178,6 @@ def _is_one_matrix(mask: Any) -> bool:
     return bool(mask.shape[:2] == (1, 1))
 
 
-def _zeroed(out: Tensor, has_no_key: Tensor) -> Tensor:
-    return ops.select(has_no_key, scalar_as(0.0, out.dtype), out)
-
-
 def _products(
     axes: Shape, q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: Any, causal: int
 ) -> Tensor:
@@ -158,7 +187,7 @@ def _products(
         return in_layout(weighted_sum(ops.softmax(scores), v), axes)
     shift, has_no_key = _shift(mask, bias, causal, q.shape[2], k.shape[2])
     weights = ops.softmax(scores + cast(shift, scores.dtype))
-    return in_layout(_zeroed(weighted_sum(weights, v), has_no_key), axes)
+    return in_layout(zeroed(weighted_sum(weights, v), has_no_key), axes)
 
 
 def _shift(mask: Any, bias: Any, causal: int, queries: int, keys: int) -> tuple[Tensor, Tensor]:

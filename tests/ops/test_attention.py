@@ -43,10 +43,24 @@ class Case:
     mask: object = None
     bias: object = None
     wide_bias: bool = True
+    key_lengths: object = None
+    window: object = None
+    index_dtype: object = ms.int32
+    # Of the terms of a gradient, where there are too few queries for its largest value to show it.
+    least_scale: float = 0
 
     def operand(self, rng, heads, length):
         sizes = {"B": self.batch, "H": heads, "S": length, "D": self.head_size}
         return normal(rng, [sizes[axis] for axis in self.layout], self.dtype)
+
+    def with_nan_past_lengths(self, operand):
+        is_past = np.arange(self.keys) >= np.reshape(self.key_lengths, (-1, 1, 1))
+        is_past = is_past[..., None].transpose(["BHSD".index(axis) for axis in self.layout])
+        return tensor(np.where(is_past, np.nan, exact(operand)), self.dtype)
+
+    def is_ranged(self, backend):
+        needs_workspace = backend in (CUDA, OLD_CUDA) and self.queries <= 8 and self.keys > 256
+        return bool(self.key_lengths or self.window or needs_workspace)
 
     def over_scores(self, axes):
         full = (self.batch, self.key_heads * self.group, self.queries, self.keys)
@@ -73,10 +87,12 @@ cases = st.builds(
 
 
 @contextmanager
-def attending(backend, query, bias, *kernels, layout="BHSD"):
+def attending(backend, query, bias, *kernels, layout="BHSD", is_ranged=False):
     """Proves that the kernels ran, or where the backend promises none, that `explain` says so."""
     if backend.has_attention(query.dtype, query.shape[-1], bias is not None):
-        with backend.running(*[name + layout for name in kernels]):
+        with backend.running(
+            *["Ranged" + name if is_ranged else name + layout for name in kernels]
+        ):
             yield
         return
     with backend.selected(), msf.use_backend("auto"):
@@ -96,8 +112,18 @@ def check(backend, case, rng=None):
     blocked = case.mask and rng.random(case.over_scores(case.mask)) < 0.3
     bias_dtype = ms.float32 if case.wide_bias else case.dtype
     bias = case.bias and normal(rng, case.over_scores(case.bias), bias_dtype)
-    options = {"causal": case.causal, "scale": case.scale, "layout": case.layout}
-    want, backward = reference.attention(*exact([q, k, v]), blocked, exact(bias), **options)
+    if case.key_lengths:
+        k, v = (case.with_nan_past_lengths(t) for t in (k, v))
+    options = {
+        "causal": case.causal,
+        "scale": case.scale,
+        "layout": case.layout,
+        "window": case.window,
+    }
+    want, backward = reference.attention(
+        *exact([q, k, v]), blocked, exact(bias), key_lengths=case.key_lengths, **options
+    )
+    options["key_lengths"] = tensor(case.key_lengths, case.index_dtype)
 
     def attention(q, k, v, bias):
         return ops.attention(q, k, v, tensor(blocked, ms.bool_), bias, **options)
@@ -105,7 +131,9 @@ def check(backend, case, rng=None):
     # Backward starts from the rounded output, and matrix units take rounded weights.
     arithmetic = 2 * ARITHMETIC + 2 * ROUNDING[case.dtype]
     kernels = ["Attention", "AttentionGrad"] + ["AttentionBiasGrad"] * (bias is not None)
-    with attending(backend, q, bias, *kernels, layout=case.layout):
+    with attending(
+        backend, q, bias, *kernels, layout=case.layout, is_ranged=case.is_ranged(backend)
+    ):
         out = attention(q, k, v, bias)
         assert out.dtype == case.dtype
         assert_close(out, want, None, arithmetic)
@@ -115,7 +143,8 @@ def check(backend, case, rng=None):
         for gradient, wanted in zip(got, backward(exact(dout))):
             if wanted is not None:
                 floor = terms if gradient is got[3] else terms / np.sqrt(case.head_size)
-                assert_close(gradient, wanted, max(np.abs(wanted).max(), floor), arithmetic)
+                scale = max(np.abs(wanted).max(), floor, case.least_scale)
+                assert_close(gradient, wanted, scale, arithmetic)
 
 
 @given(cases, generators)
@@ -322,7 +351,7 @@ def test_bfloat16_rounds_the_factors(cpu_route, layout):
     q, v = normal(rng, (2, 2, 2, 24)), normal(rng, (2, 2, 2, 24))
     k = tensor(np.broadcast_to(rng.normal(size=24), q.shape))
     want, _ = reference.attention(*map(to_bfloat16, exact([q, k, v])), layout=layout)
-    with cpu_route.running(f"NarrowAttention{layout}"):
+    with cpu_route.running("NarrowAttention"):
         out = narrow(q, k, v)
         assert out.dtype == ms.float32
         assert_close(out, want)
@@ -332,7 +361,7 @@ def test_bfloat16_rounds_the_query(cpu_route):
     """The scores are equal only if both elements of the query round to 1."""
     q = tensor([[[[1 + 2**-9, 1, 1]]]])
     k, v = tensor([[[[1000, 0, 0], [0, 1000, 0]]]]), tensor([[[[1, 0, 0], [0, 1, 0]]]])
-    with cpu_route.running("NarrowAttentionBHSD"):
+    with cpu_route.running("NarrowAttention"):
         assert_close(ops.attention(q, k, v, compute_dtype=ms.bfloat16), [[[[0.5, 0.5, 0]]]])
 
 
