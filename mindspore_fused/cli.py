@@ -115,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         listed = f"any of {', '.join(choices)}; " + ("all" if default is choices else default[0])
         options = {"choices": choices, "default": default, "help": f"{listed} by default"}
         bench.add_argument(flag, nargs="+", metavar="NAME", **options)  # type: ignore[arg-type]
-    shapes = "such as 4096x768; BxHxSxD for attention; ROWSxINxOUT for dense; "
+    shapes = "such as 4096x768; BxHxSxD or BxHxLqxLkxD for attention; ROWSxINxOUT for dense; "
     shapes += "TENSORSxVALUES for ops on lists"
     bench.add_argument("--shapes", nargs="+", type=shape, metavar="SHAPE", help=shapes)
     bench.add_argument("--causal", action="store_true", help="make attention causal")

@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from mindspore_fused._catalog._signature import ANY_FLOAT, Shape, Signature, Slot
+from mindspore_fused._catalog._signature import ANY_FLOAT, ANY_INDEX, Shape, Signature, Slot
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -77,7 +77,8 @@ class Sample:
         if argument.role == "setting":
             return Spec(np.shape(self._setting(name)), argument.dtype)
         shape = self.given["shapes"][member] if argument.is_list else self._shape(argument.dims)
-        own = self.dtypes.get(name, dtype) if argument.dtype == ANY_FLOAT else argument.dtype
+        usual = {ANY_FLOAT: dtype, ANY_INDEX: "int32"}.get(argument.dtype)
+        own = self.dtypes.get(name, usual) if usual else argument.dtype
         return Spec(shape, own if isinstance(own, str) else own[member % len(own)] or dtype)
 
     def _shape(self, dims: str) -> Shape:
@@ -105,6 +106,9 @@ class Sample:
             values = np.asarray(exact_in_16_bits(rng.normal(size=spec.shape)))
         elif spec.dtype == "bool":
             values = rng.random(spec.shape) < 0.2
+        elif slot.argument.below:
+            end = max(self.given[slot.argument.below], 1)
+            values = rng.integers(0, end, spec.shape).astype(spec.dtype)
         else:
             most = min(np.iinfo(spec.dtype).max, 2**53)
             values = rng.integers(-most, most, spec.shape).astype(spec.dtype)

@@ -13,7 +13,7 @@ from typing import Any, Callable, Literal, NamedTuple
 
 Shape = tuple[int, ...]
 
-ANY_FLOAT = "float"
+ANY_FLOAT, ANY_INDEX = "float", "index"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Argument:
     is_list: bool = False
     is_updated: bool = False
     variants: tuple[int, ...] = ()
+    below: str = ""  # The axis whose size a sample's indices stay under.
 
 
 def Float(dims: str = "") -> Argument:
@@ -39,6 +40,11 @@ def Fixed(dtype: str, dims: str = "") -> Argument:
 
 def Float32(dims: str = "") -> Argument:
     return Fixed("float32", dims)
+
+
+def Index(dims: str, below: str) -> Argument:
+    """int32, or int64 where a sample's `dtypes` say so."""
+    return Argument("tensor", ANY_INDEX, dims, below=below)
 
 
 def Like(name: str, dims: str = "") -> Argument:

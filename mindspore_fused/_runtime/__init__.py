@@ -26,6 +26,7 @@ from mindspore_fused._runtime.cells import (
 )
 from mindspore_fused._runtime.choice import (
     Choice,
+    accelerator_has,
     choose,
     dispatch,
     dispatch_lists,
@@ -66,6 +67,7 @@ __all__ = [
     "RunTimeValue",
     "TensorSpec",
     "Vendor",
+    "accelerator_has",
     "addresses",
     "adopt_members",
     "aside",

@@ -89,11 +89,11 @@ def _stop(explanation: Explanation, *_: Any) -> NoReturn:
     raise _Explained(explanation)
 
 
-def _current_backend() -> Backend | str:
+def _current_backend(device: str | None = None) -> Backend | str:
     """Or why every op takes its fallback now."""
     if policy() == "fallback":
         return 'the backend is set to "fallback"'
-    backend = devices.backend_for(devices.current_device())
+    backend = devices.backend_for(device or devices.current_device())
     return str(backend) if isinstance(backend, Unavailable) else backend
 
 
@@ -104,6 +104,11 @@ def why_no_kernels() -> str | None:
 
 def has_cpu_kernels() -> bool:
     return isinstance(_current_backend(), CpuBackend)
+
+
+def accelerator_has(kernel_name: str) -> bool:
+    backend = _current_backend()
+    return not isinstance(backend, (str, CpuBackend)) and backend.has(kernel_name)
 
 
 def narrow_products() -> str:
@@ -118,15 +123,17 @@ def takes_vendors() -> bool:
 
 def _decide(kernel: Kernel, tensors: Sequence[Any]) -> Backend | Vendor | str:
     """What runs the call, or the reason to fall back."""
-    never_reuse_export()
-    if is_for_onnx():
-        return 'an ONNX file cannot hold a kernel. Export under use_backend("auto")'
-    for vendor in kernel.vendors.get(devices.current_device(), ()):
+    if not is_eager():
+        never_reuse_export()
+        if is_for_onnx():
+            return 'an ONNX file cannot hold a kernel. Export under use_backend("auto")'
+    device = devices.current_device()
+    for vendor in kernel.vendors.get(device, ()):
         if takes_vendors() and vendor.fits(*tensors):
             return vendor
     if kernel.stand_in and not devices.is_on_cpu() and policy() != "fallback":
         return kernel.stand_in
-    backend = _current_backend()
+    backend = _current_backend(device)
     if isinstance(backend, str):
         if policy() == "auto":
             warn_of_fallback(backend)

@@ -26,6 +26,8 @@ from mindspore_fused._runtime.private_apis import address_of, dtype_of, is_conti
 
 _ERRORS = {1: ValueError, 2: MemoryError}  # By Status, in csrc/core/aot.h.
 _READERS = (shape_of, dtype_of, address_of, is_contiguous)
+# Tensor has an abstract base, so to ask for it is slow with anything else.
+_NOT_TENSORS = (type(None), int, float)
 
 Shape = tuple[int, ...]
 
@@ -61,7 +63,12 @@ class DirectCall:
     def __call__(self, *inputs: Any) -> Any:
         if self._has_lists:
             return self._on_lists(inputs)
-        inputs = tuple(map(_contiguous, inputs))
+        inputs = tuple(
+            [
+                x if isinstance(x, _NOT_TENSORS) or is_contiguous(x) else _contiguous(x)
+                for x in inputs
+            ]
+        )
         if not is_differentiating():
             return self._launch(*inputs)
         if self._kernel.gradient is None:  # MindSpore raises if a gradient is asked of it.
@@ -82,8 +89,12 @@ class DirectCall:
         return list(map(tuple, host().output_shapes(infer, several, shapes)))
 
     def _launch(self, *inputs: Any) -> Any:
-        shapes = self._output_shapes(*[x.shape for x in inputs if isinstance(x, Tensor)])
-        dtypes = self._kernel.out_dtypes([getattr(x, "dtype", None) for x in inputs])
+        shapes = self._output_shapes(
+            *[shape_of(x) for x in inputs if not isinstance(x, _NOT_TENSORS)]
+        )
+        dtypes = self._kernel.out_dtypes(
+            [None if isinstance(x, _NOT_TENSORS) else dtype_of(x) for x in inputs]
+        )
         outputs = tuple(map(_empty, shapes, dtypes))
         return self._result(self._status(inputs + outputs), inputs, outputs)
 

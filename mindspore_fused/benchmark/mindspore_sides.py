@@ -29,6 +29,8 @@ def _arranged(workload: Workload, function: Callable[..., Any]) -> Callable[...,
     settings = {**workload.declared.settings(workload.shape), **workload.options}
     if "compute_dtype" in settings:  # The catalog knows dtypes by name.
         settings["compute_dtype"] = getattr(ms, workload.precision)
+    if "key_lengths" in settings:  # And has no Tensors.
+        settings["key_lengths"] = Tensor(settings["key_lengths"], ms.int32)
     bound = inspect.signature(getattr(msf.ops, workload.op)).bind(**places, **settings)
     # By position, because a graph cannot make keywords of names that it reads from a list.
     bound.apply_defaults()

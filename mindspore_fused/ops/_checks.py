@@ -51,9 +51,16 @@ def require_dtype(name: str, tensor: Any, dtype: Any) -> None:
         raise TypeError(f"{name} must be a {dtype} Tensor, not {_kind(tensor)}")
 
 
+def require_index(name: str, tensor: Any) -> None:
+    if not (isinstance(tensor, TENSORS) and tensor.dtype in (ms.int32, ms.int64)):
+        raise TypeError(f"{name} must be an int32 or int64 Tensor, not {_kind(tensor)}")
+
+
 def require_one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
-    if not any(type(value) is type(option) and value == option for option in allowed):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    for option in allowed:
+        if type(value) is type(option) and value == option:
+            return
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
 def is_narrow(compute_dtype: Any) -> bool:

@@ -82,7 +82,7 @@ def test_a_block_trains_in_bfloat16_on_float32_weights(mode):
     model = Gradients()
     want = exact(model(X))
     msf.fuse(model, compute_dtype=ms.bfloat16)
-    with BEST_CPU.running("NarrowAttentionBSHD", "NarrowAttentionGradBSHD", "ActivatedDense"):
+    with BEST_CPU.running("NarrowAttention", "NarrowAttentionGrad", "ActivatedDense"):
         got = model(X)
         assert {gradient.dtype for gradient in got} == {ms.float32}
         assert_all_close(got, want, arithmetic=5e-2)
