@@ -72,6 +72,23 @@ def lars_gradient(
     return ratio * decayed
 
 
+def momentum_step(
+    w: Array,
+    g: Array,
+    velocity: Array,
+    lr: float,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+    keep_idle_velocity: bool,
+) -> tuple[Array, Array]:
+    """The new weight and velocity."""
+    if keep_idle_velocity and momentum == 0:
+        return w - lr * g, velocity
+    velocity = momentum * velocity + (1 - dampening) * g
+    return w - lr * (g + momentum * velocity if nesterov else velocity), velocity
+
+
 def lars(
     w: Array,
     grad: Array,
@@ -86,10 +103,7 @@ def lars(
 ) -> tuple[Array, Array]:
     """The new weight and velocity."""
     g = lars_gradient(w, grad, lr, **settings)
-    if keep_idle_velocity and momentum == 0:
-        return w - lr * g, velocity
-    velocity = momentum * velocity + (1 - dampening) * g
-    return w - lr * (g + momentum * velocity if nesterov else velocity), velocity
+    return momentum_step(w, g, velocity, lr, momentum, dampening, nesterov, keep_idle_velocity)
 
 
 def _settings_of(tensor: int, flags: int, **settings: Any) -> dict[str, Any]:

@@ -24,7 +24,13 @@ from mindspore_fused._catalog._signature import (
     Updated,
     Workspace,
 )
-from mindspore_fused._catalog.lars import FLAGS, KEEP_IDLE_VELOCITY, NESTEROV, lars_gradient
+from mindspore_fused._catalog.lars import (
+    FLAGS,
+    KEEP_IDLE_VELOCITY,
+    NESTEROV,
+    lars_gradient,
+    momentum_step,
+)
 
 
 def _adam(
@@ -47,12 +53,10 @@ def _momentum(w: Array, g: Array, velocity: Array, **s: Any) -> tuple[Array, ...
         g = lars_gradient(w, g, s["lr"], **trust, **flags)
     else:
         g = g + s["weight_decay"] * w
-    if s["flags"] & KEEP_IDLE_VELOCITY and s["momentum"] == 0:
-        return w - s["lr"] * g, velocity
-    velocity = s["momentum"] * velocity + (1 - s["dampening"]) * g
-    return w - s["lr"] * (
-        g + s["momentum"] * velocity if s["flags"] & NESTEROV else velocity
-    ), velocity
+    nesterov, keep_idle = (bool(s["flags"] & bit) for bit in (NESTEROV, KEEP_IDLE_VELOCITY))
+    return momentum_step(
+        w, g, velocity, s["lr"], s["momentum"], s["dampening"], nesterov, keep_idle
+    )
 
 
 def _step(

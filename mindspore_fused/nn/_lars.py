@@ -9,7 +9,6 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn
 
-from mindspore_fused._catalog.lars import KEEP_IDLE_VELOCITY
 from mindspore_fused._runtime import is_eager, uninterrupted
 from mindspore_fused.nn._optimizer_wrapper import OptimizerWrapper, without_decay_or_scale
 from mindspore_fused.nn._sgd_start import SgdStart
@@ -61,12 +60,11 @@ class LARS(OptimizerWrapper):
         self._epsilon = check.number("epsilon", epsilon)
         self._coefficient = check.number("coefficient", coefficient)
         nesterov = getattr(optimizer, "nesterov" if self._is_sgd else "use_nesterov", False)
-        self._flags = lars_flags(nesterov, use_clip, skip_zero_norm, decay_in_norm)
+        self._flags = lars_flags(nesterov, use_clip, skip_zero_norm, decay_in_norm, self._is_sgd)
         self.use_clip = use_clip
         self.lars_flag = tuple(bool(lars_filter(p)) for p in self.parameters)
         self._successes = (True,) * len(self.parameters)  # A graph would recurse once for each.
         if self._is_sgd:
-            self._flags |= KEEP_IDLE_VELOCITY
             hold(self, _start=SgdStart(optimizer))
         if not skip_zero_norm:
             _warn_of_zeros([p for p, adapts in zip(self.parameters, self.lars_flag) if adapts])

@@ -10,7 +10,6 @@ import numpy as np
 from mindspore import Parameter, Tensor, mint, nn
 from mindspore.experimental import optim
 
-from mindspore_fused._catalog.lars import KEEP_IDLE_VELOCITY
 from mindspore_fused.nn._dict_groups import DictGroup, DictSettings, refuse_options
 from mindspore_fused.nn._lars import LARS
 from mindspore_fused.nn._param_groups import Rates, WeightDecay, param_groups
@@ -160,7 +159,7 @@ class _Momentum(_OfNn):
         super().__init__(optimizer, optimizer.accum if is_sgd else optimizer.moments)
         self.momentum, self.start = optimizer.momentum, SgdStart(optimizer) if is_sgd else None
         nesterov = optimizer.nesterov if is_sgd else optimizer.use_nesterov
-        self.flags = lars_flags(nesterov, False, False, False) + is_sgd * KEEP_IDLE_VELOCITY
+        self.flags = lars_flags(nesterov, False, False, False, is_sgd)
 
     def dampening(self, is_taken: Any) -> Any:
         return 0.0 if self.start is None else self.start.next_dampening(is_taken)

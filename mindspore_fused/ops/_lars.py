@@ -11,6 +11,7 @@ from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._catalog.lars import (
     DECAY_IN_NORM,
+    KEEP_IDLE_VELOCITY,
     LARS_SCALE,
     LARS_UPDATE,
     NESTEROV,
@@ -113,12 +114,19 @@ def _part(values: Any, first: int, stop: int) -> Any:
 
 
 @staged
-def lars_flags(nesterov: Any, use_clip: Any, skip_zero_norm: Any, decay_in_norm: Any) -> int:
+def lars_flags(
+    nesterov: Any,
+    use_clip: Any,
+    skip_zero_norm: Any,
+    decay_in_norm: Any,
+    keep_idle_velocity: bool = False,
+) -> int:
     return (
         check.flag("nesterov", nesterov) * NESTEROV
         + check.flag("use_clip", use_clip) * USE_CLIP
         + check.flag("skip_zero_norm", skip_zero_norm) * SKIP_ZERO_NORM
         + check.flag("decay_in_norm", decay_in_norm) * DECAY_IN_NORM
+        + keep_idle_velocity * KEEP_IDLE_VELOCITY
     )
 
 
