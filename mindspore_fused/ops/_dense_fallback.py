@@ -26,7 +26,7 @@ _times_transposed, _bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
 
 
 @staged
-def _product_dtype(input: Any, weight: Any, bias: Any, narrow: int) -> Any:
+def product_dtype(input: Any, weight: Any, bias: Any, narrow: int) -> Any:
     """An accelerator's 16-bit product is faster, and adds up in float32 by itself."""
     wide = compute_dtype(input, weight, bias)
     has_product = not is_on_cpu() and (input.dtype != ms.bfloat16 or has_bfloat16())
@@ -69,14 +69,14 @@ def _result(rows: Tensor, input: Tensor, weight: Tensor) -> Tensor:
 
 
 def dense_fallback(input: Tensor, weight: Tensor, bias: Tensor | None, narrow: int) -> Tensor:
-    rows = _product(input, weight, _product_dtype(input, weight, bias, narrow), narrow)
+    rows = _product(input, weight, product_dtype(input, weight, bias, narrow), narrow)
     return _result(_with_bias(rows, bias), input, weight)
 
 
 def activated_fallback(
     input: Tensor, weight: Tensor, bias: Tensor | None, activation: int, narrow: int
 ) -> tuple[Tensor]:
-    rows = _product(input, weight, _product_dtype(input, weight, bias, narrow), narrow)
+    rows = _product(input, weight, product_dtype(input, weight, bias, narrow), narrow)
     if is_empty(rows):
         y = rows
     elif activation == RELU:
