@@ -39,7 +39,7 @@ def test_check(target, capsys):
             is_promised = target.has_attention(getattr(ms, workload.dtype), workload.shape[-1])
         else:
             is_promised = target.backend.has(workload.forward.name)
-        otherwise = "vendor" if workload.op == "dense" else "fallback"
+        otherwise = "vendor" if workload.op in ("dense", "linear_cross_entropy") else "fallback"
         assert rows[f"{workload.name}, eager"] == ("kernel" if is_promised else otherwise)
         assert not is_promised or rows[f"{workload.name}, compiled"] == "kernel"
     on_kernels = list(rows.values()).count("kernel")

@@ -7,6 +7,7 @@ from mindspore_fused._runtime.autograd import (
     is_differentiating,
     is_tracing,
     no_gradient,
+    record,
 )
 from mindspore_fused._runtime.cells import (
     PRECISION_FLAGS,
@@ -37,6 +38,7 @@ from mindspore_fused._runtime.choice import (
     use_backend,
     why_no_kernels,
 )
+from mindspore_fused._runtime.composite import with_bprop
 from mindspore_fused._runtime.devices import is_ampere_or_newer, is_on_ascend, is_on_cpu
 from mindspore_fused._runtime.exports import is_for_onnx
 from mindspore_fused._runtime.front_end import aside, mind_ir, runs_eagerly
@@ -105,6 +107,7 @@ __all__ = [
     "narrow_products",
     "no_gradient",
     "precision_flags",
+    "record",
     "runs_eagerly",
     "set_class",
     "shape_check",
@@ -116,5 +119,6 @@ __all__ = [
     "use_backend",
     "why_no_kernels",
     "why_unwritable",
+    "with_bprop",
     "without_amp",
 ]

@@ -31,6 +31,7 @@ def _arranged(workload: Workload, function: Callable[..., Any]) -> Callable[...,
         settings["compute_dtype"] = getattr(ms, workload.precision)
     if "key_lengths" in settings:  # And has no Tensors.
         settings["key_lengths"] = Tensor(settings["key_lengths"], ms.int32)
+    settings |= {k: Tensor(v) for k, v in settings.items() if isinstance(v, np.ndarray)}
     bound = inspect.signature(getattr(msf.ops, workload.op)).bind(**places, **settings)
     # By position, because a graph cannot make keywords of names that it reads from a list.
     bound.apply_defaults()

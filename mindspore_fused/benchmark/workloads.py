@@ -85,7 +85,9 @@ class Workload:
             for name, shapes in self.shapes().items()
         ]
         if self.backward:
-            tensors.append(normal(output_specs(self.sample, self.forward, self.dtype)[0].shape))
+            shape = output_specs(self.sample, self.forward, self.dtype)[0].shape
+            is_0d = next(iter(self.forward.outputs.values())).dims == "1"  # The op drops that axis.
+            tensors.append(normal(() if is_0d else shape))
         return tensors
 
     def expected(self, inputs: list[Any], calls: int) -> list[np.ndarray]:

@@ -7,8 +7,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused._catalog.dense import ACTIVATIONS
 from mindspore_fused._runtime import has_bfloat16, is_on_cpu, staged
+from mindspore_fused.ops._activations import GELU, GELU_TANH, activated
 from mindspore_fused.ops._gelu import bias_gelu, gelu
 from mindspore_fused.ops._precision import (
     cast,
@@ -16,11 +16,7 @@ from mindspore_fused.ops._precision import (
     has_rank,
     is_empty,
     rounded,
-    scalar_as,
 )
-
-GELU, GELU_TANH, RELU, SILU = range(len(ACTIVATIONS))
-SATURATION = 1000.0  # Beyond it every activation is ReLU, in float64 too.
 
 _times_transposed, _bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
 
@@ -79,14 +75,8 @@ def activated_fallback(
     rows = _product(input, weight, product_dtype(input, weight, bias, narrow), narrow)
     if is_empty(rows):
         y = rows
-    elif activation == RELU:
-        z = _with_bias(rows, bias)
-        y = ops.select(z <= 0, scalar_as(0.0, z.dtype), z)  # Stock's turns a NaN into 0.
-    elif activation == SILU:
-        z = _with_bias(rows, bias)
-        zero = scalar_as(0.0, z.dtype)
-        near = ops.select(ops.abs(z) > SATURATION, zero, z)
-        y = ops.select(z > SATURATION, z, near * ops.sigmoid(near))
+    elif activation not in (GELU, GELU_TANH):
+        y = activated(_with_bias(rows, bias), activation)
     else:
         form = "tanh" if activation == GELU_TANH else "none"
         y = gelu(rows, form) if bias is None else bias_gelu(rows, bias, approximate=form)

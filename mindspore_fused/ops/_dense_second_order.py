@@ -10,7 +10,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from mindspore_fused.ops._dense_fallback import GELU, RELU, SATURATION, SILU, as_rows, from_rows
+from mindspore_fused.ops._activations import GELU, RELU, SATURATION, SILU
+from mindspore_fused.ops._dense_fallback import as_rows, from_rows
 from mindspore_fused.ops._precision import cast
 
 _times, _times_transposed = ops.MatMul(), ops.MatMul(transpose_b=True)

@@ -56,8 +56,7 @@ def test_recognised(mode, make, target):
     want = exact(ms.value_and_grad(cell)(LOGITS, target))
     ms.set_context(mode=mode)
     assert "cross-entropy, from small ops" in msf.fuse(cell).fused[""]
-    kernel = "CrossEntropy" if make is FromExponentials else "SoftCrossEntropy"
-    with BEST_CPU.running(kernel, f"{kernel}Grad"):
+    with BEST_CPU.running("CrossEntropyGrad"):
         assert_all_close(ms.value_and_grad(cell)(LOGITS, target), want, arithmetic=2e-5)
 
 

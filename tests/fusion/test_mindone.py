@@ -197,7 +197,7 @@ def test_copies_and_undo(name):
     report = msf.fuse(ours, example_inputs=Tensor(IDS))
     twin, want = copy.deepcopy(ours), exact(results(ours, TEXT))
     ours.lm_head.weight.set_data(ours.lm_head.weight * 0)
-    with BEST_CPU.running("CrossEntropy"):
+    with BEST_CPU.running("ReducedCrossEntropy"):
         assert_alike(results(twin, TEXT), want, 1e-6)
     report.undo()
     for (kind, names), (_, cell) in zip(members, ours.cells_and_names()):

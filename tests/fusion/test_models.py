@@ -19,8 +19,8 @@ pytestmark = pytest.mark.slow
 
 def test_minilm_example():
     report = run(sys.executable, "examples/minilm.py", MINDSPORE_FUSED_BACKEND="native").stdout
-    # Inputs, 13 LayerNorms, the pooler's Linear; in each of 6 layers a GELU, an attention, 6 Linears
-    # and the 3 Cells around those.
+    # Inputs, 13 LayerNorms and the pooler's Linear. In each of 6 layers a GELU, an attention,
+    # 6 Linears and the 3 Cells around those.
     assert "81 fused, 0 skipped" in report
     differences = re.findall(r"Largest difference .*: (.*)", report)
     assert [float(difference) < 1e-4 for difference in differences] == [True, True]

@@ -14,12 +14,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:attention runs on pure ops")
 
 TWINS = [
     "ops.clip_by_global_norm",
+    "ops.cross_entropy",
     "ops.dense",
     "ops.gelu",
     "ops.layer_norm",
     "ops.rms_norm",
     "ops.rotary_position_embedding",
     "ops.swiglu",
+    "nn.CrossEntropyLoss",
     "nn.Dense",
     "nn.GELU",
     "nn.LARS",

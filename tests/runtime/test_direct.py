@@ -48,10 +48,12 @@ def test_every_op_leaves_the_queue_asleep():
 from mindspore_fused._catalog import OPS
 x, y, row = (ms.Parameter(np.ones(shape, "f")) for shape in ((4, 4), (4, 4), (4,)))
 heads, velocity = ms.Tensor(np.ones((1, 1, 4, 8), "f")), ms.Parameter(np.ones((4, 4), "f"))
+labels = ms.Tensor(np.arange(4))
 arguments = dict(
     attention=(heads, heads, heads),
     bias_gelu=(x, row),
     clip_by_global_norm=([x, y],),
+    cross_entropy=(x, labels),
     dense=(x, y, row),
     ema_update=([x], [y], 0.5),
     gated_activation=(x, y),
@@ -59,6 +61,7 @@ arguments = dict(
     global_norm=([x, y],),
     lars_update=([x], [y], [velocity], 0.1),
     layer_norm=(x, 4, row, row),
+    linear_cross_entropy=(x, y, labels, row),
     residual_layer_norm=(x, y, row, row),
     residual_rms_norm=(x, y, row),
     rms_norm=(x, row),

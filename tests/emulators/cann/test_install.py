@@ -86,7 +86,10 @@ def test_package_holds_the_glue_and_all_that_it_includes(package):
         pending |= {file for file in included if (ROOT / "csrc" / file).exists()} - seen
 
 
-@pytest.mark.parametrize("op", [op for op in SAMPLES if op != "dense"])  # That is the vendor's.
+WITHOUT_KERNELS = {"dense", "cross_entropy", "linear_cross_entropy"}
+
+
+@pytest.mark.parametrize("op", sorted(set(SAMPLES) - WITHOUT_KERNELS))
 def test_installed_kernels_match_float64(library, device, op):
     entry_points = EntryPoints(library)
     accepted = (s for s in SAMPLES[op].variants if is_accepted(entry_points, s, "float16"))

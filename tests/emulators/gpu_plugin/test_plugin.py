@@ -24,7 +24,8 @@ def test_check():
         from mindspore_fused.benchmark.workloads import CHECKS
 
         # Their product, or their rounding, is in stock kernels, which do nothing here.
-        CHECKS[:] = [w for w in CHECKS if w.op != "dense" and "compute_dtype" not in w.options]
+        products = ("dense", "linear_cross_entropy")
+        CHECKS[:] = [w for w in CHECKS if w.op not in products and "compute_dtype" not in w.options]
         raise SystemExit(cli.main(["check"]))
     """
     *lines, summary = process.python(code).stdout.splitlines()
