@@ -86,7 +86,7 @@ def _through_interface(cell: nn.Cell) -> Outcome:
     if fault := interface.fault_of(cell):
         return Skip(fault)
     description = "attention, through mindone's AttentionInterface, in eager calls"
-    return Change(description, graft(interface.ThroughInterface, cell))
+    return Change(description, graft(interface.ThroughInterface, cell), {"_fused_agrees": {}})
 
 
 def _like_llama(family: str) -> dict[str, Rule]:

@@ -20,11 +20,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mindone")]
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 50}
 WIDE = {**SIZES, "intermediate_size": 40}
-GROUPED = {**WIDE, "num_key_value_heads": 2, "pad_token_id": 0}
+GROUPED = {**WIDE, "num_key_value_heads": 2, "pad_token_id": 0, "use_cache": False}
 CONFIGS = {
     "LlamaForCausalLM": GROUPED,
     "Qwen2ForCausalLM": GROUPED,
-    "MistralForCausalLM": {**GROUPED, "sliding_window": 3, "head_dim": 6},
+    "MistralForCausalLM": {**GROUPED, "sliding_window": 4, "head_dim": 6},
     "Gemma2ForCausalLM": {**GROUPED, "head_dim": 6, "attn_logit_softcapping": 50.0},
     "GPT2LMHeadModel": {**SIZES, "scale_attn_by_inverse_layer_idx": True},
     "BertForNextSentencePrediction": WIDE,
@@ -83,7 +83,8 @@ def twins(name, **settings):
     import transformers
 
     kind = getattr(transformers, name)
-    configs = [kind.config_class(**{**CONFIGS[name], **settings}) for _ in range(2)]
+    settings = {"attn_implementation": "eager", **CONFIGS[name], **settings}
+    configs = [kind.config_class(**settings) for _ in range(2)]
     ours, theirs = getattr(mindone.transformers, name)(configs[0]), kind(configs[1]).eval()
     rng = np.random.default_rng(0)
     for path, weight in weights_of(ours).items():
@@ -129,9 +130,7 @@ def test_loss_logits_and_gradients(name):
     report = msf.fuse(ours)
     assert (report.skipped, report.will_fail) == ({}, {})
     with BEST_CPU.running("AttentionGradBSHD", *KERNELS[name].split()):
-        assert_alike(
-            results(ours.set_train("Llama" in name), batch), pytorchs(theirs, ours, batch), 1e-4
-        )
+        assert_alike(results(ours, batch), pytorchs(theirs, ours, batch), 1e-4)
     assert (type(ours), ours.config.to_json_string()) == (kind, saved)
     assert "labels" in inspect.signature(ours.construct).parameters
     assert not msf.fuse(ours).fused

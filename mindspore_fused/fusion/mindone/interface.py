@@ -158,7 +158,7 @@ def _takes_kernel(
     form = None if mask is None else "additive" if is_additive(mask) else "bool"
     shapes = (query.shape[1], key.shape[1], min(query.shape[2], 3), key.shape[3])
     question = (is_sdpa, form, shapes, tuple(used.items()))
-    answers = vars(cell).setdefault("_fused_agrees", {})
+    answers = cell._fused_agrees
     if question not in answers:
         answers[question] = _agrees(cell, original, is_sdpa, form, shapes, used)
         if not answers[question]:
