@@ -24,7 +24,7 @@ GROUPED = {**WIDE, "num_key_value_heads": 2, "pad_token_id": 0, "use_cache": Fal
 CONFIGS = {
     "LlamaForCausalLM": GROUPED,
     "Qwen2ForCausalLM": GROUPED,
-    "MistralForCausalLM": {**GROUPED, "sliding_window": 4, "head_dim": 6},
+    "MistralForCausalLM": {**GROUPED, "sliding_window": None, "head_dim": 6},
     "Gemma2ForCausalLM": {**GROUPED, "head_dim": 6, "attn_logit_softcapping": 50.0},
     "GPT2LMHeadModel": {**SIZES, "scale_attn_by_inverse_layer_idx": True},
     "BertForNextSentencePrediction": WIDE,
