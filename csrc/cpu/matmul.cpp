@@ -42,11 +42,25 @@ MSF_INLINE void block(Sums c, Scalars a, Panels b, int64_t words) {
   }
 }
 
+// A sum's rounding errors grow with its length, so a long one is made of shorter ones.
+template <bool InPairs, bool Prefetches, int Height, int Width>
+MSF_INLINE void chains(Sums c, Scalars a, Panels b, int64_t words) {
+  constexpr int64_t kLongestChain = 384;
+  do {
+    const int64_t chain = std::min(words, kLongestChain);
+    block<InPairs, Prefetches, Height, Width>(c, a, b, chain);
+    c.into = Into::kAdd;
+    a.data += chain * a.col;
+    b.data += chain * b.pitch;
+    words -= chain;
+  } while (words > 0);
+}
+
 // One sliver past all the panels, so that the sliver stays in the first cache.
 template <bool InPairs, bool Prefetches, int Height, int Width = kWidth>
 void sweep(Sums c, Scalars a, Panels b, int64_t vectors, int64_t words) {
   for (; vectors >= Width; vectors -= Width, c.data += kPanelWidth, b.data += b.step) {
-    block<InPairs, Prefetches, Height, Width>(c, a, b, words);
+    chains<InPairs, Prefetches, Height, Width>(c, a, b, words);
   }
   if constexpr (Width > 1) {
     if (vectors > 0) sweep<InPairs, Prefetches, Height, Width - 1>(c, a, b, vectors, words);

@@ -75,7 +75,7 @@ def _split_here(x: Tensor, size: int, axis: int) -> Any:
 
 def _joined(arrays: Sequence[np.ndarray], axis: int) -> np.ndarray:
     shape = list(arrays[0].shape)
-    shape[axis] *= len(arrays)
+    shape[axis] = sum(array.shape[axis] for array in arrays)
     return np.concatenate(arrays, axis, out=empty_array(tuple(shape), arrays[0].dtype))
 
 
@@ -83,6 +83,17 @@ def _join(parts: Sequence[Tensor], size: int, axis: int) -> Tensor:
     return _in_numpy(
         lambda *arrays: _joined(arrays, axis), lambda dy: split(dy, size, axis), *parts
     )
+
+
+def append(first: Tensor, second: Tensor, axis: int) -> Tensor:
+    if _is_unrecorded_here(first, second):
+        return Tensor.from_numpy(_joined([first.asnumpy(), second.asnumpy()], axis))
+    return ops.cat((first, second), axis)
+
+
+@staged
+def _is_unrecorded_here(a: Any, b: Any) -> bool:
+    return bool(stays_here(a) and stays_here(b) and a.dtype == b.dtype and not is_differentiating())
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:

@@ -136,6 +136,25 @@ def test_memory_is_reused_and_not_hoarded():
     assert int(done.stdout.split()[-1]) < 3 * 64 * 1024
 
 
+def test_freed_results_make_room_for_results_of_other_sizes():
+    done = python("""
+        from mindspore_fused._runtime.direct import empty_array
+        def filled(count, size):
+            arrays = [empty_array((size,), np.dtype("B")) for _ in range(count)]
+            for i, array in enumerate(arrays):
+                array.fill(i % 251)
+            assert all(a[0] == a[-1] == i % 251 for i, a in enumerate(arrays))
+            return arrays
+        kept = filled(300, 1_000_000)
+        del kept[::2], kept[::-1]
+        before = peak_kb()
+        filled(100, 3_000_000)
+        filled(4000, 70_000)
+        print(peak_kb() - before)
+    """)
+    assert int(done.stdout.split()[-1]) < 16 * 1024
+
+
 def test_recorded_calls_leak_nothing():
     """MindSpore keeps a kilobyte for each `grad`, so one call is the measure for fifty."""
     done = python("""

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import mindspore as ms
 from mindspore import Tensor
 
 from mindspore_fused import ops
 from mindspore_fused._runtime import staged
-from mindspore_fused._runtime.between_kernels import reshape, split, swap_heads
+from mindspore_fused._runtime.between_kernels import append, reshape, split, swap_heads
 from mindspore_fused.fusion._change import Fused
 from mindspore_fused.fusion._known_attention import KnownAttention, takes_kernel
 from mindspore_fused.fusion.mindone.masks import is_additive
@@ -63,8 +62,8 @@ class Attention(KnownAttention):
             out = self._fused_attend(q, k, v, bias, _scale(self), "BSHD", True)
             present = (swap_heads(k), swap_heads(v)) if use_cache is True else None
         else:
-            k = ms.ops.cat((layer_past[0], swap_heads(k)), 2)
-            v = ms.ops.cat((layer_past[1], swap_heads(v)), 2)
+            k = append(layer_past[0], swap_heads(k), 2)
+            v = append(layer_past[1], swap_heads(v), 2)
             out = self._fused_attend(
                 swap_heads(q), k, v, bias, _scale(self), "BHSD", "bottom_right"
             )

@@ -1,4 +1,4 @@
-"""Stops the gradients of a model's integer inputs.
+"""Stops the gradients of a model's integer inputs, and has its layers read a mask once.
 
 Eager autograd wants a gradient for whatever derives from an argument of the differentiated
 function, even from an integer. Each attention layer would compute that of the padding mask.
@@ -16,6 +16,7 @@ from mindspore import Tensor, nn, ops
 from mindspore_fused._runtime import has_own_construct, is_differentiating
 from mindspore_fused.fusion._change import Change
 from mindspore_fused.fusion.mindone import is_whole_model
+from mindspore_fused.fusion.mindone.masks import one_pass
 
 
 def _constant(value: Any) -> Any:
@@ -27,7 +28,8 @@ def _constant(value: Any) -> Any:
 def _with_constant_integers(construct: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(construct)  # A graph unwraps it, and drops unused gradients by itself.
     def call(*args: Any, **kwargs: Any) -> Any:
-        return construct(*map(_constant, args), **{k: _constant(v) for k, v in kwargs.items()})
+        with one_pass():
+            return construct(*map(_constant, args), **{k: _constant(v) for k, v in kwargs.items()})
 
     return call
 
@@ -40,4 +42,6 @@ def change_for(model: nn.Cell) -> Change | None:
     if has_own_construct(model) or "attention_mask" not in inspect.signature(construct).parameters:
         return None
     bound = MethodType(_with_constant_integers(construct), model)
-    return Change("no gradient for a mask made of integers", None, {"construct": bound})
+    return Change(
+        "its mask is read once, and takes no needless gradient", None, {"construct": bound}
+    )

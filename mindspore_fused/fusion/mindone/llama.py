@@ -8,13 +8,15 @@ import mindspore as ms
 from mindspore import Tensor
 
 from mindspore_fused import ops
-from mindspore_fused._runtime import staged
-from mindspore_fused._runtime.between_kernels import add, fork, reshape, swap_heads
-from mindspore_fused.fusion._change import Fused
+from mindspore_fused._runtime import is_eager, staged
+from mindspore_fused._runtime.between_kernels import add, append, fork, reshape, swap_heads
+from mindspore_fused.fusion._change import Fused, class_name
 from mindspore_fused.fusion._known_attention import KnownAttention, takes_kernel
 from mindspore_fused.fusion.mindone.masks import bias_and_causal, is_additive
 from mindspore_fused.fusion.mindone.parts import activation_of, is_fused_as
 from mindspore_fused.ops._precision import cast
+
+_CACHES = "mindone.transformers.cache_utils"
 
 
 class RMSNorm(Fused):
@@ -55,6 +57,23 @@ class Qwen2MLP(_GatedMLP):
         return self._fused_run(hidden_state)
 
 
+def _updated(cache: Any, k: Tensor, v: Tensor, index: int, settings: Any) -> Any:
+    """A plain cache is extended here, since its own `cat` would wait for MindSpore's queue."""
+    layer = _plain_layer(cache, index) if is_eager() else None
+    if layer is None:
+        return cache.update(k, v, index, settings)
+    layer.keys, layer.values = append(layer.keys, k, 2), append(layer.values, v, 2)
+    return layer.keys, layer.values
+
+
+def _plain_layer(cache: Any, index: int) -> Any:
+    if class_name(type(cache)) != f"{_CACHES}.DynamicCache" or index >= len(cache.layers):
+        return None
+    layer = cache.layers[index]
+    is_plain = class_name(type(layer)) == f"{_CACHES}.DynamicLayer" and layer.is_initialized
+    return layer if is_plain else None
+
+
 class _RotaryAttention(KnownAttention):
     @classmethod
     def _fused_fault(cls, cell: Any) -> str:
@@ -82,7 +101,7 @@ class _RotaryAttention(KnownAttention):
             out = self._fused_attend(q, k, v, bias, scale, "BSHD", causal)
         else:
             settings = {"sin": tables[1], "cos": tables[0], "cache_position": position}
-            k, v = cache.update(swap_heads(k), swap_heads(v), self.layer_idx, settings)
+            k, v = _updated(cache, swap_heads(k), swap_heads(v), self.layer_idx, settings)
             bias, causal = bias_and_causal(mask, length, k.shape[2])
             out = swap_heads(self._fused_attend(swap_heads(q), k, v, bias, scale, "BHSD", causal))
         return self.o_proj(reshape(out, (batch, length, projected[0].shape[2])))

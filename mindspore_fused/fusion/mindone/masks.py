@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
@@ -24,13 +27,38 @@ def bias_and_causal(mask: Tensor | None, queries: int, keys: int) -> tuple[Any, 
     if mask is None:
         return None, False
     if _can_read(mask):
-        return _read(mask, queries, keys)
+        return _read_once(mask, queries, keys)
     return mask if mask.shape[3] <= keys else mask[:, :, :, :keys], False
 
 
 @staged
 def _can_read(mask: Any) -> bool:
     return between_kernels.stays_here(mask) and is_constant(mask)
+
+
+class _Pass(threading.local):
+    readings: dict[tuple[int, int, int], tuple[Tensor, Any]] | None = None
+
+
+_pass = _Pass()
+
+
+@contextmanager
+def one_pass() -> Iterator[None]:
+    """Inside, the layers share their reading of a mask. Between passes a user may change it."""
+    outer, _pass.readings = _pass.readings, {}
+    try:
+        yield
+    finally:
+        _pass.readings = outer
+
+
+def _read_once(mask: Tensor, queries: int, keys: int) -> Any:
+    readings = {} if _pass.readings is None else _pass.readings
+    key = (id(mask), queries, keys)
+    if key not in readings:
+        readings[key] = mask, _read(mask, queries, keys)  # Held, so that its id stays its own.
+    return readings[key][1]
 
 
 def _read(mask: Tensor, queries: int, keys: int) -> tuple[Any, Any]:
@@ -46,4 +74,5 @@ def _read(mask: Tensor, queries: int, keys: int) -> tuple[Any, Any]:
             seen, causal = triangle, "bottom_right"
     if not values.any(where=seen):
         return None, causal
-    return mask if values.shape == mask.shape else Tensor(np.ascontiguousarray(values)), causal
+    is_as_it_lies = values.shape == mask.shape and mask.is_contiguous()
+    return mask if is_as_it_lies else Tensor(np.ascontiguousarray(values)), causal
