@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import cProfile
+import importlib
 import io
 import multiprocessing
 import os
@@ -112,12 +113,17 @@ def generated(model: Any, batch: dict[str, Any]) -> float:
 
 
 _run: Run
+_imports: float  # In megabytes.
 
 
 def load(side: str, case: Case, threads: int) -> np.ndarray:
-    global _run
+    global _run, _imports
     with contextlib.redirect_stderr(io.StringIO()):
         is_ours = side != "PyTorch"
+        importlib.import_module(
+            "mindone.transformers" if is_ours else "transformers.modeling_utils"
+        )
+        _imports = peak_megabytes()
         logits, _run = (
             on_mindspore(case, "blocking" in side) if is_ours else on_pytorch(case, threads)
         )
@@ -136,6 +142,10 @@ def peak_megabytes() -> float:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
+def memory() -> str:
+    return f"{peak_megabytes():7.0f} MB, of which {_imports:.0f} after the imports"
+
+
 def profile() -> str:
     with cProfile.Profile() as profiler:
         _run()
@@ -152,7 +162,7 @@ def measure(name: str, rounds: int, threads: int, profiles: bool) -> None:
         if not (error := max(np.abs(got - want).max() for got in ours)) < 1e-3:
             raise SystemExit(f"the logits differ from PyTorch's by {error:.1e}")
         turns = [[p.submit(seconds, case).result() for p in processes] for _ in range(rounds)]
-        peaks = [p.submit(peak_megabytes).result() for p in processes]
+        peaks = [p.submit(memory).result() for p in processes]
         if profiles:
             print(processes[1].submit(profile).result())
     times = np.array(turns).T
@@ -160,7 +170,7 @@ def measure(name: str, rounds: int, threads: int, profiles: bool) -> None:
     for side, own, peak in zip(SIDES, times, peaks):
         low, ratio, high = np.quantile(times[0] / own, (0.25, 0.5, 0.75))
         spread = f"({low:.2f} to {high:.2f})"
-        print(f"  {side:18}{1000 * np.median(own):8.1f}{ratio:6.2f}x {spread}{peak:7.0f} MB")
+        print(f"  {side:18}{1000 * np.median(own):8.1f}{ratio:6.2f}x {spread}{peak}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fused EMA, LARS, LayerNorm, GELU and attention kernels for MindSpore."""
+"""Fused kernels for optimizers, norms, activations, attention and losses in MindSpore."""
 
 from mindspore_fused import nn, ops, train
 from mindspore_fused._runtime import explain, use_backend
