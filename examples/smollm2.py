@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12, help="steps of fine-tuning")
     steps = parser.parse_args().steps
 
+    ms.runtime.launch_blocking()  # On CPU, this spares the waits for MindSpore's queue.
     msf.add_missing_cpu_ops()
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(NAME),

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, nn, ops
 
 from mindspore_fused._runtime import is_on_cpu, runs_eagerly
 from mindspore_fused.fusion._change import class_name
-from mindspore_fused.fusion.mindone import MODEL
+from mindspore_fused.fusion.mindone import MODEL, is_whole_model
 
 F = mint.nn.functional
+_IN_BFLOAT16 = (
+    "few of MindSpore's CPU ops take bfloat16. Load it in float32, and fuse it with "
+    "compute_dtype=ms.bfloat16"
+)
 
 
 class _Gap(NamedTuple):
@@ -70,4 +75,7 @@ def gaps_in(cells: list[tuple[str, nn.Cell]]) -> dict[str, str]:
             runs[gap] = runs_eagerly(gap.call)
         if gap and not runs[gap]:
             found[name] = f"mint's {gap.op} has no CPU kernel. {gap.cure}"
+    model = cells[0][1]
+    if is_on_cpu() and is_whole_model(model) and model.dtype == ms.bfloat16:
+        found[""] = _IN_BFLOAT16
     return found

@@ -78,6 +78,17 @@ def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     return (wide * rstd * gamma.float()).astype(x.dtype), rstd
 
 
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    sizes, axes = x.float().abs(), dim if dim is not None else tuple(range(x.ndim))
+    if ord == 0:
+        return (sizes != 0).sum(axes, keepdim=keepdim).astype(dtype or x.dtype)
+    total = (sizes**ord).sum(axes, keepdim=keepdim)
+    is_zero = total == 0  # The root's gradient is infinite there.
+    return ((total + is_zero) ** (1 / ord) * ~is_zero).astype(dtype or x.dtype)
+
+
 def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     return ops.mse_loss(input, target, reduction)
 

@@ -114,6 +114,15 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input[:, None] * vec2
 
 
+def one_hot(tensor: Tensor, classes: int, on: Tensor, off: Tensor, axis: int) -> Tensor:
+    labels = tensor.asnumpy()
+    classes = int(labels.max()) + 1 if classes == -1 else classes
+    if ((labels < 0) | (labels >= classes)).any():
+        raise ValueError(f"labels must be from 0 to {classes - 1}")
+    is_chosen = np.moveaxis(labels[..., None] == np.arange(classes), -1, axis)
+    return Tensor(np.ascontiguousarray(np.where(is_chosen, on.asnumpy(), off.asnumpy())))
+
+
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return ops.gather(input, index, dim)
 

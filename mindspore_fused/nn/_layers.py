@@ -105,6 +105,7 @@ class RMSNorm(nn.Cell):
         self.weight = Parameter(Tensor(np.ones(self.normalized_shape, np.float32)), name="weight")
 
     def construct(self, x: Tensor) -> Tensor:
+        check.require_shape("the last axes of x", x.shape[-self.weight.ndim :], self.weight.shape)
         return ops.rms_norm(x, self.weight, self.eps)[0]
 
     def extend_repr(self) -> str:

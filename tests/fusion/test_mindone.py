@@ -3,7 +3,6 @@
 import copy
 import inspect
 import warnings
-from contextlib import nullcontext
 
 import mindspore as ms
 import numpy as np
@@ -26,6 +25,8 @@ CONFIGS = {
     "Qwen2ForCausalLM": GROUPED,
     "MistralForCausalLM": {**GROUPED, "sliding_window": None, "head_dim": 6},
     "Gemma2ForCausalLM": {**GROUPED, "head_dim": 6, "attn_logit_softcapping": 50.0},
+    "Starcoder2ForCausalLM": GROUPED,
+    "RobertaForSequenceClassification": WIDE,
     "GPT2LMHeadModel": {**SIZES, "scale_attn_by_inverse_layer_idx": True},
     "BertForNextSentencePrediction": WIDE,
     "BertForMaskedLM": WIDE,
@@ -129,7 +130,8 @@ def test_loss_logits_and_gradients(name):
     kind, saved = type(ours), ours.config.to_json_string()
     report = msf.fuse(ours)
     assert (report.skipped, report.will_fail) == ({}, {})
-    with BEST_CPU.running("AttentionGradBSHD", *KERNELS[name].split()):
+    layout = "BHSD" if "Mistral" in name else "BSHD"  # Its own rotary leaves the heads first.
+    with BEST_CPU.running(f"AttentionGrad{layout}", *KERNELS[name].split()):
         assert_alike(results(ours, batch), pytorchs(theirs, ours, batch), 1e-4)
     assert (type(ours), ours.config.to_json_string()) == (kind, saved)
     assert "labels" in inspect.signature(ours.construct).parameters
@@ -204,6 +206,19 @@ def test_copies_and_undo(name):
         assert (type(cell), added, "construct" in vars(cell)) == (kind, set(), False)
 
 
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("Starcoder2ForCausalLM", "AttentionBHSD"), ("RobertaForSequenceClassification", "LayerNorm")],
+)
+def test_other_families_keep_their_results(name, kernel):
+    """One passes its mask by keyword. The other names a dict that builds what it is asked."""
+    model, _ = twins(name)
+    want = exact(model(Tensor(IDS), Tensor(MASK))[0])
+    msf.fuse(model)
+    with BEST_CPU.running(kernel):
+        assert_close(model(Tensor(IDS), Tensor(MASK))[0], want, arithmetic=2e-5)
+
+
 def test_the_interface_serves_that_model_alone():
     ours, _ = twins("MistralForCausalLM")
     other = type(ours)(ours.config)
@@ -242,14 +257,14 @@ def test_capped_scores_keep_their_own_function():
         assert_close(ours(Tensor(IDS))[0], want, arithmetic=1e-4)
 
 
-@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM"])
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM", "Gemma2ForCausalLM"])
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_attention_dropout(name, is_kept):
     ours, _ = twins(name, attention_dropout=0.5)
     want = exact(ours(Tensor(IDS))[0])
     assert len(msf.fuse(ours, attention_dropout=is_kept).dropout) == 2
-    with warnings.catch_warnings(action="ignore") if is_kept else nullcontext():
-        got = exact(ours.set_train()(Tensor(IDS))[0])
+    got = exact(ours.set_train()(Tensor(IDS))[0])
     assert (np.abs(got - want).max() > 1e-3) == is_kept
 
 
@@ -308,3 +323,8 @@ def test_the_report_names_the_cure(stand_ins):
     assert "will fail in 1 EmbeddingExt: mint's Embedding has no CPU kernel. Call msf.add_" in str(
         report
     )
+
+
+def test_the_report_knows_that_bfloat16_will_fail():
+    model, _ = twins("LlamaForCausalLM")
+    assert "compute_dtype=ms.bfloat16" in msf.fuse(model.to(ms.bfloat16)).will_fail[""]

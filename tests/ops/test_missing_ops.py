@@ -8,6 +8,7 @@ from mindspore import Tensor, mint
 import mindspore_fused as msf
 from mindspore_fused.missing_ops import _install
 from mindspore_fused.missing_ops._table import table
+from tests.processes import python
 
 torch = pytest.importorskip("torch")
 
@@ -61,6 +62,8 @@ CALLS = {
     "pad": (lambda m, x, i: (F(m).pad(x, (-1, 2, 1, -2)), F(m).pad(i, (0, 1), value=-9)), X, IDS),
     "stack": (lambda m, x: (m.stack([x, x * 2]), m.stack((x, -x), dim=-1)), X),
     "tril": (lambda m, x: (m.tril(x, -1), m.tril(x > 0)), X),
+    "one_hot": (lambda m, i: (F(m).one_hot(i, 4), F(m).one_hot(i, -1)), IDS),
+    "norm": (lambda m, x: (m.norm(x), m.norm(x * 0, 2, 1), m.norm(x, 1, -1, True)), X),
     "outer": (lambda m, x, y: m.outer(x, y), ROW, Y[0]),
     "index_select": (lambda m, x, i: m.index_select(x, 1, i), X, IDS.ravel()),
     "cumsum": (lambda m, x: (m.cumsum(x, -1), m.cumsum(x > 0, 0)), X),
@@ -121,7 +124,7 @@ def test_values_and_gradients(added, name):
         np.testing.assert_allclose(a.asnumpy(), b.numpy(), 1e-4, 1e-4)
 
 
-def test_a_write_through_a_view_arrives_or_raises(added):
+def test_a_write_through_a_view_arrives(added):
     def write(x):
         x.view(12).fill_(1.0)
         x[0].zero_()
@@ -130,8 +133,12 @@ def test_a_write_through_a_view_arrives_or_raises(added):
         return x
 
     assert write(mint.ones((3, 4)) * 2).tolist() == write(torch.zeros(3, 4)).tolist()
-    with pytest.raises(RuntimeError, match="is a view"):
-        ms.grad(lambda x: write(x * 1))(mint.ones((3, 4)))
+
+
+def test_a_write_through_a_view_raises_under_a_gradient():
+    """In a process of its own, because an exception there leaves MindSpore broken."""
+    code = "msf.add_missing_cpu_ops(); ms.grad(lambda x: (x * 1)[1:].zero_())(x)"
+    assert "cannot write here to a tensor that is a view" in python(code, check=False).stderr
 
 
 def test_rms_norm(added):

@@ -46,7 +46,7 @@ def family_of(kind: Any) -> _Family | None:
     eager = [name for name in names if "eager_attention" in name and name in construct.__globals__]
     if _REGISTRY not in names or len(eager) != 1:
         return None
-    parameters = tuple(inspect.signature(construct).parameters)[1:]
+    parameters = _parameters(construct)[1:]
     return _Family(construct.__globals__[_REGISTRY], construct.__globals__[eager[0]], parameters)
 
 
@@ -102,16 +102,19 @@ def _attend(
     assert family is not None
     is_sdpa = getattr(config, "_config", config)._attn_implementation == "sdpa"
     original = family.registry["sdpa"] if is_sdpa else family.eager
-    if not rest and "attention_mask" in settings:
-        rest = (settings.pop("attention_mask"),)
+    if settings.get("dropout") and skips_dropout(cell):
+        settings["dropout"] = 0.0
+    named = dict(zip(_parameters(original)[4:], rest)) | settings
+    mask = named.pop("attention_mask", None)
     is_alike = key.shape == value.shape and query.dtype == key.dtype == value.dtype
-    if (
-        is_alike
-        and len(rest) == 1
-        and _takes_kernel(cell, original, is_sdpa, query, key, *rest, settings)
-    ):
-        return _run(cell, is_sdpa, query, key, value, rest[0], settings), None
+    if is_alike and _takes_kernel(cell, original, is_sdpa, query, key, mask, named):
+        return _run(cell, is_sdpa, query, key, value, mask, named), None
     return original(cell, query, key, value, *rest, **settings)
+
+
+@cache
+def _parameters(function: Function) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def _is_causal(cell: Any, is_sdpa: bool, queries: int, mask: Any, settings: dict[str, Any]) -> bool:
@@ -147,7 +150,7 @@ def _takes_kernel(
     mask: Any,
     settings: dict[str, Any],
 ) -> bool:
-    if settings.get("dropout") and not skips_dropout(cell):
+    if settings.get("dropout"):
         return not say_once_that_attention_is_slow("dropout")
     if not (is_additive(mask) or (mask.ndim == 4 and mask.dtype == ms.bool_)):
         return False
@@ -198,11 +201,9 @@ def _agrees(
 
     def run() -> Any:
         tensors = [Tensor(t, ms.float32) for t in (q, k, v)]
-        tensors.append(
-            mask if mask is None else Tensor(mask, None if form == "bool" else ms.float32)
-        )
-        undropped = {**settings, "dropout": 0.0} if "dropout" in settings else settings
-        return original(cell, *tensors, **undropped)[0].asnumpy().swapaxes(1, 2)
+        given = mask if mask is None else Tensor(mask, None if form == "bool" else ms.float32)
+        out = original(cell, *tensors, attention_mask=given, **settings)[0]
+        return out.asnumpy().swapaxes(1, 2)
 
     try:
         with aside(eagerly=True):

@@ -37,7 +37,8 @@ _ABSENT = object()
 
 _FETCH: dict[str, Callable[[Any, Any], Any]] = {
     "attribute": lambda owner, name: getattr(owner, name, _ABSENT),
-    "item": lambda owner, key: owner[key],
+    # What a dict stores. A subclass may run code for a key, as mindone's table of activations does.
+    "item": lambda owner, key: dict.get(owner, key) if isinstance(owner, dict) else owner[key],
     "global": lambda function, name: function.__globals__.get(name, _ABSENT),
     "closure": lambda function, index: function.__closure__[index].cell_contents,
     # Counted from `object`, since fusing puts classes in front.

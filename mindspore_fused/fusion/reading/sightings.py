@@ -26,7 +26,7 @@ BY_HAND = {
     GELU: 'msf.ops.gelu(x), with approximate="tanh" for the tanh form',
     LAYER_NORM: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps)",
     NORMALISATION: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps), if it is a LayerNorm",
-    RMS_NORM: "msf.ops.rms_norm(x, weight, eps)[0]",
+    RMS_NORM: "msf.ops.rms_norm(x, factor, eps)[0], for its own factor, such as 1 + weight",
     CROSS_ENTROPY: "msf.ops.cross_entropy(logits, labels)",
 }
 
