@@ -11,6 +11,7 @@ from mindspore_fused import ops
 from mindspore_fused._catalog.cross_entropy import REDUCTIONS, Rows, cross_entropy
 from tests.backends import BEST_CPU, CUDA, FALLBACK
 from tests.numeric import FLOATS, assert_all_close, assert_close, exact, gradients, normal, tensor
+from tests.processes import python
 
 INF = math.inf
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -117,10 +118,24 @@ def test_no_row_counts(backend, reduction, rows):
 def test_label_out_of_range_raises_on_cpu(route, label):
     x = tensor([[0, 0]])
     with route.selected():
-        for _ in range(3):
-            with pytest.raises(ValueError, match=f"target holds the label {label},"):
-                loss_and_gradient(x, labels([label], ms.int64))
+        with pytest.raises(ValueError, match=f"target holds the label {label},"):
+            ops.cross_entropy(x, labels([label], ms.int64))
         assert_close(loss_and_gradient(x, labels([0]))[1], [[-0.5, 0.5]])
+
+
+def test_label_out_of_range_under_a_gradient():
+    """In a process of its own, because an exception there can break MindSpore's later ops."""
+    done = python("""
+        step = ms.grad(msf.ops.cross_entropy)
+        for _ in range(3):
+            try:
+                step(x[None] * 0, ms.Tensor([2]))
+            except ValueError as error:
+                print(error)
+        print(step(x[None] * 0, ms.Tensor([0])).tolist())
+    """)
+    assert done.stdout.count("target holds the label 2,") == 3
+    assert done.stdout.endswith("[[-0.5, 0.5]]\n")
 
 
 def test_compiled_label_out_of_range_raises_in_the_cpu_kernel(capfd):
