@@ -94,8 +94,9 @@ def estimates(case: Case, dtype: str = "float16") -> Iterator[Estimate]:
         library.TakeTallies(ctypes.c_void_p(tallies.ctypes.data))
         return tallies
 
+    item_size = np.dtype(dtype).itemsize
     (forward, unit), (both, _) = (
-        op.work([case.shape], np.dtype(dtype).itemsize, with_backward, **case.options)
+        op.work([case.shape], item_size, with_backward, size=case.shape, **case.options)
         for with_backward in (False, True)
     )
     passes = calls(InProcess(EntryPoints(library)), op.sample(case.shape, **case.options), dtype)
