@@ -126,6 +126,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::vector<Argument> args = valid_call(words, input);
   for (int n = input.ConsumeIntegralInRange(0, 4); n > 0 && !args.empty(); --n) damage(args, input);
 
+  // A window, a length and a mode would seldom all be in range by chance, and 1 always is.
+  const bool has_ones = input.ConsumeBool();
   const std::string pattern = input.ConsumeRemainingBytesAsString() + '\0';
   std::vector<std::unique_ptr<char[]>> memory;
   std::vector<void*> params;
@@ -140,6 +142,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const size_t bytes = arg.elements() * kDtypes[arg.dtype].second;
     char* values = memory.emplace_back(new char[bytes]).get();
     for (size_t i = 0; i < bytes; i += pattern.size()) pattern.copy(values + i, bytes - i);
+    const std::string dtype = kDtypes[arg.dtype].first;
+    if (has_ones && dtype == "int64") std::fill_n(reinterpret_cast<int64_t*>(values), bytes / 8, 1);
+    if (has_ones && dtype == "int32") std::fill_n(reinterpret_cast<int32_t*>(values), bytes / 4, 1);
     params.push_back(arg.dtype == kNone ? nullptr : values);
     ranks.push_back(arg.dims.size());
     shapes.push_back(arg.dims.data());

@@ -22,7 +22,7 @@ def seed(sample, kernel, args):
         dims = np.shape(array)
         if slot.argument.role == "workspace":
             dims = ["=20000"]
-        elif slot.argument.dims == "tensors":
+        elif slot.argument.dims in ("tensors", "layout_number"):
             dims = [f"={size}" for size in dims]
         words.append(",".join([dtype.replace("float16", "own"), *map(str, dims)]))
     return " ".join(words)
