@@ -55,9 +55,11 @@ struct Argument {
 
 std::vector<Argument> valid_call(std::istream& words, FuzzedDataProvider& input) {
   const int own = input.ConsumeIntegralInRange(0, 2);
-  // Equal sizes stay equal. 1 and 2 stay as they are, since they broadcast or count heads.
+  // Equal sizes stay equal, and a half stays one. 1 and 2 stay as they are, since they broadcast or
+  // count heads.
   std::map<int64_t, int64_t> resized{{1, 1}, {2, 2}};
   const auto size = [&](int64_t sampled) {
+    if (resized.count(2 * sampled)) resized.emplace(sampled, resized[2 * sampled] / 2);
     if (!resized.count(sampled)) {
       const bool is_empty = input.ConsumeIntegralInRange(0, 7) == 7;
       const int64_t most = std::min<int64_t>(2 * sampled, sampled > 1000 ? 40000 : 200);
@@ -123,11 +125,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       valid_calls()[input.ConsumeIntegralInRange<size_t>(0, valid_calls().size() - 1)]);
   std::string kernel;
   words >> kernel;
+  // A window, a length and a mode would seldom all be in range by chance, and 1 always is.
+  const bool has_ones = input.ConsumeBool();
   std::vector<Argument> args = valid_call(words, input);
   for (int n = input.ConsumeIntegralInRange(0, 4); n > 0 && !args.empty(); --n) damage(args, input);
 
-  // A window, a length and a mode would seldom all be in range by chance, and 1 always is.
-  const bool has_ones = input.ConsumeBool();
   const std::string pattern = input.ConsumeRemainingBytesAsString() + '\0';
   std::vector<std::unique_ptr<char[]>> memory;
   std::vector<void*> params;
