@@ -67,15 +67,17 @@ _GAPS = {
 
 def gaps_in(cells: list[tuple[str, nn.Cell]]) -> dict[str, str]:
     """For each such Cell, the op and the cure."""
+    if not is_on_cpu():
+        return {}
     runs: dict[_Gap, bool] = {}
     found = {}
-    for name, cell in cells if is_on_cpu() else ():
+    for name, cell in cells:
         gap = next(filter(None, (_GAPS.get(class_name(base)) for base in type(cell).__mro__)), None)
         if gap and gap not in runs:
             runs[gap] = runs_eagerly(gap.call)
         if gap and not runs[gap]:
             found[name] = f"mint's {gap.op} has no CPU kernel. {gap.cure}"
     model = cells[0][1]
-    if is_on_cpu() and is_whole_model(model) and model.dtype == ms.bfloat16:
+    if is_whole_model(model) and model.dtype == ms.bfloat16:
         found[""] = _IN_BFLOAT16
     return found

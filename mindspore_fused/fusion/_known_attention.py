@@ -20,7 +20,7 @@ from mindspore_fused.nn._attention import say_once_that_attention_is_slow
 from mindspore_fused.nn._dense import compute_dtype_of
 from mindspore_fused.ops._precision import cast
 
-_FLOATS = (ms.float32, ms.float16, ms.bfloat16)
+ADDITIVE_DTYPES = (ms.float32, ms.float16, ms.bfloat16)
 
 
 def _is_plain(part: Any, kind: Any) -> bool:
@@ -139,7 +139,9 @@ class MindcvSwin(_Mindcv):
     }
 
     def construct(self: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        is_shift = mask is None or (mask.ndim == 5 and mask.shape[0] == 1 and mask.dtype in _FLOATS)
+        is_shift = mask is None or (
+            mask.ndim == 5 and mask.shape[0] == 1 and mask.dtype in ADDITIVE_DTYPES
+        )
         if not (is_shift and takes_kernel(self)):
             return self._original_construct(x, mask)
         heads = (x.shape[0], x.shape[1], self.num_heads, x.shape[2] // self.num_heads)
@@ -175,7 +177,7 @@ class MindoneBert(KnownAttention):
     ) -> Any:
         x, bias = hidden_states, attention_mask
         is_plain = head_mask is None and encoder_hidden_states is None and past_key_value is None
-        is_additive = bias is None or bias.dtype in _FLOATS
+        is_additive = bias is None or bias.dtype in ADDITIVE_DTYPES
         if not (is_plain and is_additive) or output_attentions or not takes_kernel(self):
             rest = (
                 encoder_hidden_states,

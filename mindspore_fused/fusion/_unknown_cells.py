@@ -83,9 +83,8 @@ class UnknownCells:
         change = change_for(cell, finding)
         is_norm = isinstance(plan, LayerNorm)  # Its fallback is stock's fused op, which is a gain.
         self.outcomes[id(cell)] = change if is_norm else if_faster(change, original_class(cell))
-        if (
-            isinstance(plan, (LayerNorm, RmsNorm)) and not plan.weight
-        ):  # The Cell around it may scale it.
+        # The Cell around it may scale it.
+        if isinstance(plan, (LayerNorm, RmsNorm)) and not plan.weight:
             return _Rest(words, sightings.possible(words), False)
         return _Rest(set(), set(), True)
 

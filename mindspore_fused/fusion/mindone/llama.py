@@ -42,8 +42,6 @@ class _GatedMLP(Fused):
             return self._original_construct(x)
         for_gate, for_up = fork(x)
         gate, up = self.gate_proj(for_gate), self.up_proj(for_up)
-        if gate.dtype != up.dtype:
-            gate, up = cast(gate, ms.float32), cast(up, ms.float32)
         return self.down_proj(ops.gated_activation(gate, up, activation))
 
 

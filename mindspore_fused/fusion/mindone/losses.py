@@ -71,9 +71,8 @@ _BY_CLASS: dict[str, Loss] = {
 def _with_loss(construct: Callable[..., Any], loss: Loss) -> Callable[..., Any]:
     signature = inspect.signature(construct)
 
-    @wraps(
-        construct
-    )  # `generate` reads its signature. A graph unwraps it, and so has stock's loss.
+    # `generate` reads its signature. A graph unwraps it, and so has stock's loss.
+    @wraps(construct)
     def with_loss(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         labels, call.arguments["labels"] = call.arguments.get("labels"), None

@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
 from mindspore_fused._runtime import between_kernels, is_constant, staged
+from mindspore_fused.fusion._known_attention import ADDITIVE_DTYPES
 
 _BLOCKED = -6e4  # mindone blocks with the least float16 or less, whose exponential is 0.
 
 
 @staged
 def is_additive(mask: Any) -> bool:
-    floats = (ms.float32, ms.float16, ms.bfloat16)
-    return mask is None or (len(mask.shape) == 4 and mask.dtype in floats)
+    return mask is None or (len(mask.shape) == 4 and mask.dtype in ADDITIVE_DTYPES)
 
 
 def bias_and_causal(mask: Tensor | None, queries: int, keys: int) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from mindspore_fused._catalog.gelu import gelu
 from mindspore_fused._catalog.layer_norm import layer_norm
+from mindspore_fused._catalog.rms_norm import rms_norm
 from mindspore_fused._probes import relative_error
 from mindspore_fused.fusion._plans import Gelu, LayerNorm, Path, RmsNorm, RowPlan, weights_of
 from mindspore_fused.fusion.reading.arithmetic import NotArithmetic, evaluate
@@ -33,8 +34,7 @@ def meaning(plan: RowPlan, given: Mapping[str, Any], weights: Mapping[Path, Any]
     if isinstance(plan, Gelu):
         return gelu(x, approximate=plan.approximate)[0]
     if isinstance(plan, RmsNorm):
-        normalized = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + plan.eps)
-        return normalized * weights[plan.weight].ravel() if plan.weight else normalized
+        return rms_norm(x, weights[plan.weight].ravel() if plan.weight else None, plan.eps)[0]
     weight, bias = (weights[path].ravel() if path else None for path in (plan.weight, plan.bias))
     return layer_norm(x, weight, bias, plan.eps)[0]
 
