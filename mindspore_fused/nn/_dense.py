@@ -78,6 +78,11 @@ def has_stock_ops(cell: nn.Dense) -> bool:
     return is_stock and (not cell.has_bias or type(cell.bias_add) is ms.ops.BiasAdd)
 
 
+def is_product_and_bias(cell: nn.Dense) -> bool:
+    """Whether that is all the Cell computes, so that its owner may add an activation to it."""
+    return bool(has_stock_ops(cell) and cell.has_bias and not cell.activation_flag)
+
+
 @leaf_for_rewriting
 class Dense(nn.Dense):
     """Stock's arguments, Parameters and results. GELU, ReLU and SiLU run inside the kernel."""

@@ -11,7 +11,7 @@ from mindspore_fused import ops
 from mindspore_fused._runtime import can_bypass, leaf_for_rewriting, staged
 from mindspore_fused._runtime.between_kernels import add, fork
 from mindspore_fused.nn._attention import MultiheadAttention
-from mindspore_fused.nn._dense import Dense, epilogue_for, has_stock_ops, project
+from mindspore_fused.nn._dense import Dense, epilogue_for, is_product_and_bias, project
 from mindspore_fused.nn._layers import GELU, LayerNorm, norm_settings
 from mindspore_fused.ops._numbers import as_number
 
@@ -101,8 +101,7 @@ def _is_plain(layer: nn.Cell, name: str) -> bool:
     if name.startswith("norm"):
         is_as_built = type(part) is LayerNorm and norm_settings(part)[:2] == (-1, -1)
     elif name == "dense1":
-        is_dense = type(part) in (nn.Dense, Dense) and has_stock_ops(part)
-        is_as_built = is_dense and part.has_bias and not part.activation_flag
+        is_as_built = type(part) in (nn.Dense, Dense) and is_product_and_bias(part)
     else:
         is_as_built = type(part) is MultiheadAttention
     return is_as_built and can_bypass(part, layer)

@@ -224,6 +224,14 @@ def require_shape(name: str, shape: Shape, expected: Shape) -> bool:
 
 
 @shape_check
+def require_product(input: Shape, weight: Shape) -> bool:
+    """For `input @ weight.T`."""
+    if input[-1] != weight[-1]:
+        raise ValueError(f"weight of shape {weight} does not fit input of shape {input}")
+    return True
+
+
+@shape_check
 def require_last_axis(name: str, shape: Shape) -> bool:
     if len(shape) == 0:
         raise ValueError(f"{name} must have at least one dimension")

@@ -41,7 +41,9 @@ def dense(
     both factors, and adds up in float32.
     """
     op, code, narrow = _plan(input, weight, bias, activation, compute_dtype)
-    _require_product(input.shape, weight.shape)
+    check.require_last_axis("input", input.shape)
+    _require_matrix_or_vector(weight.shape)
+    check.require_product(input.shape, weight.shape)
     is_vector = has_rank(weight, 1)
     matrix = weight.reshape(1, weight.shape[0]) if is_vector else weight
     if bias is not None:
@@ -70,13 +72,9 @@ def _plan(
 
 
 @shape_check
-def _require_product(input: check.Shape, weight: check.Shape) -> bool:
-    if len(input) == 0:
-        raise ValueError("input must have at least one dimension")
+def _require_matrix_or_vector(weight: check.Shape) -> bool:
     if len(weight) != 1 and len(weight) != 2:
         raise ValueError(f"weight must be (outputs, inputs) or (inputs,), but has shape {weight}")
-    if input[-1] != weight[-1]:
-        raise ValueError(f"weight of shape {weight} does not fit input of shape {input}")
     return True
 
 

@@ -59,7 +59,8 @@ def linear_cross_entropy(
     """
     op, settings = _plan(input, weight, target, bias, ignore_index, reduction, label_smoothing)
     check.require_last_axis("input", input.shape)
-    _require_product(input.shape, weight.shape)
+    _require_matrix(weight.shape)
+    check.require_product(input.shape, weight.shape)
     require_classes("weight", weight.shape[0])
     check.require_shape("target", target.shape, input.shape[:-1])
     if bias is not None:
@@ -103,11 +104,9 @@ def _plan(
 
 
 @shape_check
-def _require_product(input: check.Shape, weight: check.Shape) -> bool:
+def _require_matrix(weight: check.Shape) -> bool:
     if len(weight) != 2:
         raise ValueError(f"weight must be (classes, inputs), but has shape {weight}")
-    if input[-1] != weight[1]:
-        raise ValueError(f"weight of shape {weight} does not fit input of shape {input}")
     return True
 
 

@@ -9,7 +9,7 @@ from mindspore import mint, nn
 from mindspore_fused._runtime import can_bypass, staged
 from mindspore_fused.fusion import _grafts
 from mindspore_fused.fusion._change import Fused, class_name, original_class
-from mindspore_fused.nn._dense import has_stock_ops
+from mindspore_fused.nn._dense import is_product_and_bias
 
 ACTIVATIONS = "mindone.transformers.activations"
 
@@ -42,8 +42,7 @@ def activation_of(cell: nn.Cell, name: str) -> str | None:
 @staged
 def is_plain_dense(cell: nn.Cell, name: str) -> bool:
     part = getattr(cell, name)
-    is_dense = _is_plain(cell, part) and original_class(part) is nn.Dense and has_stock_ops(part)
-    return bool(is_dense and part.has_bias and not part.activation_flag)
+    return _is_plain(cell, part) and original_class(part) is nn.Dense and is_product_and_bias(part)
 
 
 def is_fused_as(cell: nn.Cell, name: str, fused: type[Fused]) -> bool:
