@@ -3,7 +3,7 @@
 import pytest
 
 from mindspore_fused._runtime.cpu_quota import cpu_quota
-from tests.backends import BEST_CPU
+from tests.backends import BEST_CPU, CPUS
 from tests.processes import python
 
 V1_PERIOD = {"cpu/cpu.cfs_period_us": "100000"}
@@ -42,14 +42,19 @@ def test_the_quota_limits_the_threads_unless_a_count_was_chosen():
         library.SetCpuQuota(cpu_quota())
 
 
-def test_kernels_have_work_for_64_threads():
-    """A pool starts only as many helpers as a kernel has tasks, and a child starts a new pool."""
+@pytest.mark.parametrize("target", CPUS, ids=lambda target: target.name)
+def test_kernels_have_work_for_64_threads(target):
+    """A pool starts only as many helpers as a kernel has tasks, and a child starts a new pool.
+
+    Dense's shape divides into 64 tiles at every vector width. Of a shape that does not, 60 tiles
+    in one round rightly beat 66 in two.
+    """
     python(
         """
         import os
         from mindspore_fused._catalog import OPS
         from mindspore_fused._probes import calls
-        from tests.backends import BEST_CPU
+        from mindspore_fused._runtime import cpu
         from tests.raw import InProcess
 
         class Counting(InProcess):
@@ -59,12 +64,13 @@ def test_kernels_have_work_for_64_threads():
                     os._exit(len(os.listdir("/proc/self/task")))
                 threads[op, kernel.name] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-        threads, shapes = {}, {"dense": (512, 768, 768), "attention": (2, 12, 256, 64)}
+        threads, shapes = {}, {"dense": (768, 1024, 1024), "attention": (2, 12, 256, 64)}
         rows = "layer_norm residual_layer_norm rms_norm gelu bias_gelu gated_activation swiglu"
         for op in [*rows.split(), "dense", "attention"]:
             sample = OPS[op].sample(shapes.get(op, (512, 768)))
-            list(calls(Counting(BEST_CPU.backend.entry_points), sample, "float32"))
+            list(calls(Counting(cpu.load().entry_points), sample, "float32"))
         assert set(threads.values()) == {64}, threads
         """,
         MINDSPORE_FUSED_THREADS="64",
+        MINDSPORE_FUSED_ISA=target.name,
     )
