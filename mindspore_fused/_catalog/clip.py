@@ -41,11 +41,11 @@ CLIP_BY_NORM = Signature(
 )
 
 
-def _half_the_norm(sample: Sample) -> float:
+def half_the_norm(sample: Sample) -> float:
     return math.sqrt(sum(map(math.prod, sample.given["shapes"]))) / 2
 
 
-_CLIPPED = Sample(CLIP, shapes=SMALL_LIST, clip_norm=_half_the_norm)
+_CLIPPED = Sample(CLIP, shapes=SMALL_LIST, clip_norm=half_the_norm)
 SAMPLES = list_samples(
     _CLIPPED,
     _CLIPPED.but(clip_norm=1000.0, dtypes={"x": ("float32", "")}),

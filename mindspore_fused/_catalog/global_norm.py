@@ -35,7 +35,7 @@ def _sample(shape: Size) -> Sample:
     return Sample(GLOBAL_NORM, shapes=list_shapes(shape))
 
 
-def _stock(ms: Any) -> Callable[..., Any]:
+def stock_norm(ms: Any) -> Callable[..., Any]:
     for_each, add_up, float32 = ms.ops.HyperMap(), ms.ops.AddN(), ms.float32
 
     def sum_of_squares(x: Any) -> Any:
@@ -58,7 +58,7 @@ OPS = [
         global_norm,
         passes_over_memory(1),
         list_cases(),
-        stock=_stock,
+        stock=stock_norm,
         pytorch=pytorch_norm,
     )
 ]

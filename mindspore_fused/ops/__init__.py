@@ -1,5 +1,6 @@
 """Fused ops. Each runs a native kernel where there is one, and MindSpore's own ops elsewhere."""
 
+from mindspore_fused.ops._accumulate import clip_and_accumulate
 from mindspore_fused.ops._attention import attention
 from mindspore_fused.ops._clip import clip_by_global_norm
 from mindspore_fused.ops._cross_entropy import cross_entropy
@@ -17,6 +18,7 @@ from mindspore_fused.ops._rotary import rotary_position_embedding
 __all__ = [
     "attention",
     "bias_gelu",
+    "clip_and_accumulate",
     "clip_by_global_norm",
     "cross_entropy",
     "dense",
