@@ -52,6 +52,7 @@ labels = ms.Tensor(np.arange(4))
 arguments = dict(
     attention=(heads, heads, heads),
     bias_gelu=(x, row),
+    clip_and_accumulate=([x], [y], 1.0),
     clip_by_global_norm=([x, y],),
     cross_entropy=(x, labels),
     dense=(x, y, row),

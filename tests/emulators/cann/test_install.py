@@ -86,7 +86,15 @@ def test_package_holds_the_glue_and_all_that_it_includes(package):
         pending |= {file for file in included if (ROOT / "csrc" / file).exists()} - seen
 
 
-WITHOUT_KERNELS = {"dense", "cross_entropy", "linear_cross_entropy", "gated", "rms_norm", "rotary"}
+WITHOUT_KERNELS = {
+    "dense",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "gated",
+    "noise",
+    "rms_norm",
+    "rotary",
+}
 
 
 @pytest.mark.parametrize("op", sorted(set(SAMPLES) - WITHOUT_KERNELS))
