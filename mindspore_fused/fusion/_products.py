@@ -30,7 +30,8 @@ def change_for_layer(cell: nn.Cell) -> Outcome | None:
     if type(cell) not in _LAYERS:
         return Skip(
             f"a subclass of {'Dense' if isinstance(cell, nn.Dense) else 'Linear'} may compute "
-            "something else. By hand: subclass msf.nn.Dense, or call msf.ops.dense"
+            "something else. By hand: call msf.ops.dense in its construct, or subclass "
+            "msf.nn.Dense if it leaves the product to its base class"
         )
     if has_own_construct(cell):
         return Skip("it has a construct of its own")

@@ -52,7 +52,7 @@ class UnknownCells:
             return _Rest(words, listed, is_partly_fused)
         for child in filter(is_library, cell.cells()):
             own |= sightings.words_of(child)
-        likely = sightings.likely(own)
+        likely = sightings.likely(own | _words_of_helpers(cell, rests))
         unlisted = likely | (sightings.possible(words) - listed)
         kinds = unlisted if is_partly_fused else sightings.possible(words)
         if not kinds:
@@ -87,6 +87,13 @@ class UnknownCells:
         if isinstance(plan, (LayerNorm, RmsNorm)) and not plan.weight:
             return _Rest(words, sightings.possible(words), False)
         return _Rest(set(), set(), True)
+
+
+def _words_of_helpers(cell: nn.Cell, rests: list[_Rest]) -> set[str]:
+    """A child without Parameters, such as a masked softmax, is a step of its parent's formula.
+    One that suggests something by itself has been judged already."""
+    helpers = [r for child, r in zip(cell.cells(), rests) if not any(child.parameters_and_names())]
+    return set().union(*[rest.words for rest in helpers if not sightings.likely(rest.words)])
 
 
 def _skip(kinds: list[str], finding: Finding) -> Skip:

@@ -53,6 +53,17 @@ class WeighedLoss(nn.Cell):
         return -(ops.log_softmax(logits) * targets).sum(-1) * targets.sum(-1)
 
 
+class StoppedLoss(nn.Cell):
+    def construct(self, logits, targets):
+        shifted = logits - ops.stop_gradient(ops.amax(logits, 1, True))
+        return -(targets * (shifted - ops.log(ops.exp(shifted).sum(1, keepdims=True)))).sum()
+
+
+class BinaryLoss(nn.Cell):
+    def construct(self, logits, targets):
+        return (targets * ops.log(1 + ops.exp(-logits))).sum()
+
+
 class OffsetRms(converted.RootMeanSquare):
     def construct(self, x):
         return x * ops.rsqrt((x * x).mean(-1, keep_dims=True) + 1e-6) * (1 + self.weight)
@@ -71,6 +82,8 @@ class Spread(nn.Cell):
         (Pooling, "By hand: msf.ops.attention("),
         (OffsetRms, "holds an RMSNorm, but its formula differs. By hand: msf.ops.rms_norm("),
         (WeighedLoss, "holds a softmax cross-entropy, but its formula differs"),
+        (StoppedLoss, "holds a softmax cross-entropy, but it changes its gradient"),
+        (BinaryLoss, None),
         (Spread, None),
         (FusedByHand, None),
         (Classifier, None),

@@ -61,7 +61,7 @@ def recognise(cell: nn.Cell, kinds: set[str], examples: Sequence[Call]) -> Findi
     if len(parts) > MOST_CELLS:
         return Finding(reason="it does other work too")
     if has_own_construct(cell) or any(map(is_wrapped, parts[1:])):
-        return Finding(reason="a part of it has a hook or a wrapper")
+        return Finding(reason="a part of it has a hook, a wrapper or a bprop")
     if not all(isinstance(v, (Operand, *PLAIN_ARGUMENTS)) for c in examples for v in c.values()):
         return Finding(reason="it takes an argument that is neither a Tensor nor a number")
     distinct = list({repr(call): call for call in examples}.values())[:_MOST_EXAMPLES]
@@ -81,9 +81,8 @@ def _why_unread(survey: Survey, defaults: Any) -> str:
         return "its construct takes *args, **kwargs or keyword-only arguments"
     if survey.has_effect:
         return "it has a side effect"
-    if not survey.is_whole or any(code.loops for code in survey.own_code):
-        return "it has a loop, or too much code to read"
-    return "it changes its gradient" if survey.calls & _GRADIENT_CALLS else ""
+    is_too_long = not survey.is_whole or any(code.loops for code in survey.own_code)
+    return "it has a loop, or too much code to read" if is_too_long else ""
 
 
 def _shrunk(call: Call, is_loss: bool) -> Call:
@@ -108,6 +107,8 @@ def _read(cell: nn.Cell, survey: Survey, kinds: set[str], examples: list[Call]) 
     groups = [[call] if attends else [_shrunk(call, is_loss), call] for call in examples]
     if not groups:
         groups = loss_guesses(survey, defaults) if is_loss else guesses(survey, defaults, attends)
+    # Such a Cell is never fused, but its graph still tells the report what it holds.
+    refusal = "it changes its gradient" if survey.calls & _GRADIENT_CALLS else ""
     covers: list[Cover] = []
     mismatch, failure, held = "", "", None
     for alternatives in groups:
@@ -115,14 +116,18 @@ def _read(cell: nn.Cell, survey: Survey, kinds: set[str], examples: list[Call]) 
             try:
                 graph = reader.graph(call, widened=not (attends or is_loss))
                 held = sightings.held_by(graph) if held is None else held
+                if refusal:
+                    return Finding(reason=refusal, held=held)
                 covers += find_covers(reader, call)
                 break
             except Unreadable as error:
                 failure = failure or str(error)
             except Mismatch as error:
-                mismatch = mismatch or str(error)
+                # Attention's faults do not explain why something else is left.
+                is_beside = attends and held and sightings.ATTENTION not in held
+                mismatch = mismatch or ("it does other work too" if is_beside else str(error))
                 if attends or graph.find("MatMul") or not held:  # Another shape would not help.
                     break
     if not (examples or mismatch):
         failure = f"its shapes are unknown, so pass example_inputs. On a guess, {failure}"
-    return Finding(tuple(covers), None, "" if covers else mismatch or failure, held)
+    return Finding(tuple(covers), None, "" if covers else refusal or mismatch or failure, held)

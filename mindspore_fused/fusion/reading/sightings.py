@@ -20,9 +20,13 @@ from mindspore_fused.fusion.reading.views import number
 ATTENTION, GELU, LAYER_NORM = "attention", "a GELU", "a LayerNorm"
 RMS_NORM, NORMALISATION = "an RMSNorm", "a normalisation"
 CROSS_ENTROPY = "a softmax cross-entropy"
+_HIGH_RANK_ATTENTION = "attention over more than four axes"
 
 BY_HAND = {
     ATTENTION: "msf.ops.attention(q, k, v, mask, bias, scale=scale)",
+    _HIGH_RANK_ATTENTION: (
+        "msf.ops.attention(q, k, v, mask, bias, scale=scale), with the leading axes reshaped to one"
+    ),
     GELU: 'msf.ops.gelu(x), with approximate="tanh" for the tanh form',
     LAYER_NORM: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps)",
     NORMALISATION: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps), if it is a LayerNorm",
@@ -41,6 +45,7 @@ _LIKELY = [
     (NORMALISATION, [_MEAN, "sqrt rsqrt std"]),
     (NORMALISATION, ["layernorm rmsnorm"]),
     (CROSS_ENTROPY, [*_LOG_SOFTMAX, "onehot"]),
+    (CROSS_ENTROPY, [*_LOG_SOFTMAX, _PRODUCT, "equal eq eye"]),  # A contrastive loss.
 ]
 _POSSIBLE = [
     (CROSS_ENTROPY, [*_LOG_SOFTMAX, _SUM]),
@@ -115,10 +120,22 @@ def _is_partial(reduction: Node) -> bool:
     return axes is not None and 0 < np.size(axes) < max(2, len(reduction.inputs[0].shape))
 
 
+def _has_labels(product: Node) -> bool:
+    """A contrastive loss compares its labels, or pairs the views of a sample by a fixed matrix."""
+    is_fixed = any(len(node.shape) > 1 for node in _follows(product, 1, "Constant"))
+    is_derived = _follows(product, 3, "OneHot") or _follows(product, 4, "Equal", "Eye")
+    return bool(is_fixed or is_derived or _follows(product, 1, "Argument"))
+
+
+def _is_log_of_softmax(log: Node) -> bool:
+    """Or of its denominator. A softplus has no sum."""
+    sources = {source.op for source in _before(log, 4)}
+    return "Softmax" in sources or {"Exp", "ReduceSum"} <= sources
+
+
 def _weighs_log_softmax(product: Node) -> bool:
-    has_labels = _follows(product, 1, "Argument") or _follows(product, 3, "OneHot")
-    logs = [log for log in _follows(product, 4, "Log") if _follows(log, 4, "Exp", "Softmax")]
-    return bool(has_labels and (logs or _follows(product, 3, "LogSoftmax", "LogSumExp")))
+    logs = list(filter(_is_log_of_softmax, _follows(product, 4, "Log")))
+    return _has_labels(product) and bool(logs or _follows(product, 3, "LogSoftmax", "LogSumExp"))
 
 
 def held_by(graph: Graph) -> dict[str, str]:
@@ -127,7 +144,7 @@ def held_by(graph: Graph) -> dict[str, str]:
     for node in graph.nodes:
         if node.op == "MatMul":
             if any(_follows(s, 8, "MatMul") for s in _follows(node, 4, "Softmax", "Exp")):
-                held[ATTENTION] = ATTENTION
+                held[ATTENTION] = _HIGH_RANK_ATTENTION if len(node.shape) > 4 else ATTENTION
         elif _is_gelu(node):
             held[GELU] = GELU
         elif node.op in ("LayerNorm", "Var", "Std", "ReduceStd", "RmsNorm"):
