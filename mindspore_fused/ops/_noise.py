@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor
 
 from mindspore_fused._catalog.noise import ADD_NOISE
 from mindspore_fused._runtime import Choice, Kernel, choose, dispatch_lists, staged
 from mindspore_fused.ops import _checks as check
-from mindspore_fused.ops._precision import AMOUNT, assign, is_empty, nan_outside, scalar_as, setting
+from mindspore_fused.ops._noise_fallback import fallback_noise
+from mindspore_fused.ops._precision import setting
+
+_KERNEL = Kernel(ADD_NOISE)
 
 
 def add_noise(
@@ -30,7 +32,7 @@ def add_noise(
     """
     op, own_deviation, own_scale = _plan(sums, key, counter, deviation, scale)
     settings = setting(own_deviation, deviation, ms.float32), setting(own_scale, scale, ms.float32)
-    dispatch_lists(op, _fallback, (), (sums,), (key, counter, *settings))
+    dispatch_lists(op, fallback_noise, (), (sums,), (key, counter, *settings))
 
 
 @staged
@@ -46,33 +48,3 @@ def _plan(
         check.require_shape(name, words.shape, (2,))
     constants = check.scalar("deviation", deviation), check.scalar("scale", scale)
     return choose(_KERNEL.for_lists_of(len(sums)), sums), *constants
-
-
-_for_each = ops.HyperMap()
-# Without seeds the system seeds it. `ops.standard_normal` would follow `ms.set_seed`, and so draw
-# the same noise again after a resume, and on every worker.
-_standard_normal = ops.StandardNormal()
-
-
-def _fallback(
-    sums: Sequence[Parameter],
-    _key: Tensor,
-    _counter: Tensor,
-    deviation: float | Tensor,
-    scale: float | Tensor,
-) -> None:
-    _for_each(partial(_noise_one, _amount(deviation), _amount(scale)), tuple(sums))
-
-
-def _amount(value: float | Tensor) -> Tensor:
-    return scalar_as(nan_outside(AMOUNT, value), ms.float32)
-
-
-def _noise_one(deviation: Tensor, scale: Tensor, total: Parameter) -> bool:
-    if not is_empty(total):
-        z = _standard_normal((total.size,)).reshape(total.shape)  # It draws no 0-d tensor.
-        assign(total, (total + deviation * z) * scale)
-    return True
-
-
-_KERNEL = Kernel(ADD_NOISE)
