@@ -45,14 +45,14 @@ _CLIPPED = Sample(
 )
 SAMPLES = list_samples(_CLIPPED, _CLIPPED.but(clip_norm=1000.0, dtypes={"grads": ("float32", "")}))
 
-_CLIP_NORM = 20.0  # It clips each check's gradients, and leaves enough of them to see.
+CLIP_NORM = 20.0  # It clips each check's gradients, and leaves enough of them to see.
 
 
 def _sample(shape: Size) -> Sample:
-    return Sample(CLIP_AND_ACCUMULATE, shapes=list_shapes(shape), clip_norm=_CLIP_NORM)
+    return Sample(CLIP_AND_ACCUMULATE, shapes=list_shapes(shape), clip_norm=CLIP_NORM)
 
 
-def _stock(ms: Any) -> Callable[..., Any]:
+def stock_accumulate(ms: Any) -> Callable[..., Any]:
     for_each, partial, norm = ms.ops.HyperMap(), ms.ops.Partial(), stock_norm(ms)
     assign_add, maximum = ms.ops.assign_add, ms.ops.maximum
 
@@ -60,7 +60,7 @@ def _stock(ms: Any) -> Callable[..., Any]:
         return assign_add(total, (grad * factor).astype(total.dtype))
 
     def clip_and_accumulate(sums: Any, grads: Any) -> Any:
-        return for_each(partial(add, _CLIP_NORM / maximum(norm(grads), _CLIP_NORM)), sums, grads)
+        return for_each(partial(add, CLIP_NORM / maximum(norm(grads), CLIP_NORM)), sums, grads)
 
     return clip_and_accumulate
 
@@ -68,7 +68,7 @@ def _stock(ms: Any) -> Callable[..., Any]:
 def _pytorch(torch: Any) -> Callable[..., Any]:
     norm = pytorch_norm(torch)
     return lambda sums, grads: torch._foreach_add_(
-        sums, grads, alpha=_CLIP_NORM / max(norm(grads).item(), _CLIP_NORM)
+        sums, grads, alpha=CLIP_NORM / max(norm(grads).item(), CLIP_NORM)
     )
 
 
@@ -76,11 +76,11 @@ OPS = [
     Op(
         "clip_and_accumulate",
         _sample,
-        lambda sums, grads: (accumulated(sums, grads, _CLIP_NORM), grads),
+        lambda sums, grads: (accumulated(sums, grads, CLIP_NORM), grads),
         passes_over_memory(3),
         list_cases(),
-        lambda shape: {"clip_norm": _CLIP_NORM},
-        _stock,
+        lambda shape: {"clip_norm": CLIP_NORM},
+        stock_accumulate,
         _pytorch,
     )
 ]
