@@ -16,6 +16,8 @@ from mindspore_fused._runtime import (
     choose,
     count_of,
     dispatch_lists,
+    is_differentiating,
+    is_eager,
     leaf_for_rewriting,
     staged,
 )
@@ -44,12 +46,14 @@ def clip_and_accumulate(
 ) -> Tensor:
     """In place: `sum += grad * min(1, clip_norm / norm)`, for the global norm of `grads`.
 
-    Returns that norm, as a 0-d float32 Tensor. If it is not finite, nothing is added.
+    Returns that norm, a 0-d float32 Tensor with no gradient. If it is not finite, nothing is added.
     """
     op, count, constant = _plan(sums, grads, clip_norm)
     limit = setting(constant, clip_norm, settings_dtype(op, sums, grads))
     norm = dispatch_lists(op, _fallback, (count,), (sums, grads), (limit,))[0]
-    return norm if has_rank(norm, 0) else norm.reshape(())
+    norm = norm if has_rank(norm, 0) else norm.reshape(())
+    # A needless op would wake MindSpore's queue.
+    return norm if is_eager() and not is_differentiating() else ops.stop_gradient(norm)
 
 
 @staged
