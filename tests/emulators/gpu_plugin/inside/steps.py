@@ -12,8 +12,11 @@ import pytest
 from mindspore import nn
 
 import mindspore_fused as msf
+from mindspore_fused._catalog.accumulate import accumulated
 from mindspore_fused._catalog.ema import EMA_UPDATE
+from mindspore_fused._catalog.noise import normals
 from mindspore_fused._runtime import Kernel
+from mindspore_fused.ops._noise import add_noise
 from tests import reference
 from tests.emulators.gpu_plugin import device as gpu
 from tests.nn import optimizers
@@ -94,6 +97,21 @@ def test_lars_update():
     for i in range(WARM_UP + STEPS):
         want = reference.lars(want[0], g, want[1], **settings(i))
     assert_close(w, want[0], arithmetic=DRIFT)
+
+
+def test_accumulating_and_noising():
+    total, grad, key = weights(), normal(RNG, 40), tensor([1, 2], ms.int32)
+    want, z = exact(total), normals((1, 2), (1, 2), 0, 0, 40)
+
+    def step(i):
+        msf.ops.clip_and_accumulate([total], [grad], changing(i))
+        add_noise([total], key, key, changing(2 * i), changing(3 * i))
+
+    assert_steady(step, "ClipAndAccumulate", "AddNoise")
+    for i in range(WARM_UP + STEPS):
+        (want,) = accumulated([want], [exact(grad)], changing(i))
+        want = (want + changing(2 * i) * z) * changing(3 * i)
+    assert_close(total, want)
 
 
 def test_clipping():

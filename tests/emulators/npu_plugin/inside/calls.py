@@ -8,6 +8,7 @@ import pytest
 from mindspore import mint
 
 import mindspore_fused as msf
+from mindspore_fused._catalog.accumulate import accumulated
 from tests import reference
 from tests.emulators.npu_plugin import device as npu
 from tests.numeric import assert_all_close, assert_close, exact, normal, parameter
@@ -67,6 +68,20 @@ def test_clip_and_norm(compiled):
         clipped, norm = clip(x)
     assert_all_close(clipped, reference.clip_by_global_norm(exact(x), 2.0))
     assert_close(norm, np.sqrt(sum((t * t).sum() for t in exact(x))))
+
+
+def test_clip_and_accumulate(compiled):
+    sums, grads, limit = parameters(), tensors(ms.float16), parameter(2)
+    want = accumulated(exact(sums), exact(grads), 2)
+
+    @compiled
+    def add(grads):
+        return msf.ops.clip_and_accumulate(sums, grads, limit)
+
+    with npu.running("ClipAndAccumulate"):
+        norm = add(grads)
+    assert_all_close(sums, want, UNIT)
+    assert_close(norm, np.sqrt(sum((t * t).sum() for t in exact(grads))))
 
 
 def layer_norm(x, weight, bias):
