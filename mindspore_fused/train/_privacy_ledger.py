@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindspore_fused.nn._state import FullPrecision, hold, state
+from mindspore_fused.nn._state import FullPrecision, hold, state, write
 
 # Multipliers from 1/16 to 4096 get bins that are 1.1% wide. The two end bins are open.
 _BINS, _BINS_PER_OCTAVE, _LOWEST_OCTAVE = 1024, 64, -4
@@ -43,6 +43,10 @@ class Ledger(FullPrecision, nn.Cell):
         sizes, size = self.batch_sizes, float(batch_size)
         ends = ops.select(self._is_least, ops.minimum(sizes, size), ops.maximum(sizes, size))
         ops.assign(sizes, ends)
+
+    def void(self) -> None:
+        """Charges the run as one without noise, in its checkpoints too."""
+        write(self.multipliers, 0)
 
     def epsilon(self, delta: float, sample_rate: float) -> float:
         try:

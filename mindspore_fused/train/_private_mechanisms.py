@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import secrets
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -24,6 +26,19 @@ _PURPOSES = ("gradient", "share")
 LEAST_BOUND, MOST_BOUND = 1e-12, 1e12
 
 
+class FixedSettings:
+    """Refuses a new value for a setting. A graph would miss it, and epsilon forget the old one."""
+
+    _settings: tuple[str, ...]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._settings and vars(self).get("_is_built"):
+            raise AttributeError(
+                f"{name} cannot be set: build a new step, and load the old one's checkpoint into it"
+            )
+        super().__setattr__(name, value)
+
+
 class _Generator(FullPrecision, nn.Cell):
     """Noise that no other draw, purpose or worker gets. Its key is never in a checkpoint."""
 
@@ -33,23 +48,33 @@ class _Generator(FullPrecision, nn.Cell):
         key = np.array([bits % 2**32, bits >> 32], np.uint32).view(np.int32)
         draws = state(f"privacy.{purpose}_draws", np.zeros(2, np.int32))
         hold(self, _key=state(f"privacy.{purpose}_key", key))  # A dumped graph shows its constants.
-        hold(self, _purpose=purpose, _one_draw=Tensor([1, 0], ms.int32))
+        hold(
+            self, _purpose=purpose, _is_seeded=seed is not None, _one_draw=Tensor([1, 0], ms.int32)
+        )
         if seed is None:
             # A new process has a new key. In this one, no checkpoint must turn the count back.
             hold(self, draws=draws)
         else:
             self.draws = draws
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle gets a secret key of its own."""
+        if self._is_seeded:
+            return super().__reduce_ex__(protocol)
+        return _Generator, (self._purpose, None)
+
     def add_to(self, sums: Sequence[Parameter], deviation: float | Tensor, scale: float) -> None:
-        counter = self.draws + _stream(self._purpose)
+        counter = self.draws + _stream(self._purpose, self._is_seeded)
         ops.assign(self.draws, self.draws + self._one_draw)
         add_noise(sums, self._key, counter, deviation, scale)
 
 
 @staged
-def _stream(purpose: str) -> Tensor:
+def _stream(purpose: str, is_seeded: bool) -> Tensor:
+    """Workers share a seed. The system's key is shared only by the processes of a fork."""
     rank = communication.get_rank() if communication.GlobalComm.INITED else 0
-    return Tensor([0, rank * len(_PURPOSES) + _PURPOSES.index(purpose)], ms.int32)
+    process = rank if is_seeded else os.getpid()
+    return Tensor([0, process * len(_PURPOSES) + _PURPOSES.index(purpose)], ms.int32)
 
 
 def _checked_seed(seed: int) -> int:
@@ -70,13 +95,22 @@ def checked_bound(norm_bound: float) -> float:
 
 
 @leaf_for_rewriting
-class AdaGaussianRandom(FullPrecision, nn.Cell):
+class AdaGaussianRandom(FixedSettings, FullPrecision, nn.Cell):
     """Gaussian noise of deviation `norm_bound * multiplier`, for a `PrivateTrainOneStepCell`.
 
     After `t` steps the multiplier is the initial one times `1 / (1 + rate * t)` under "Time",
     `(1 - rate) ** t` under "Step", `exp(-rate * t)` under "Exp", and 1 under None. The generator is
     not cryptographic, and whoever knows `seed` can subtract the noise.
     """
+
+    _settings = (
+        "norm_bound",
+        "initial_noise_multiplier",
+        "noise_multiplier",
+        "noise_decay_rate",
+        "decay_policy",
+        "seed",
+    )
 
     def __init__(
         self,
@@ -102,6 +136,7 @@ class AdaGaussianRandom(FullPrecision, nn.Cell):
         )
         self._generator = _Generator("gradient", seed)
         self._ledger = Ledger()
+        hold(self, _is_built=True)
 
     @property
     def noise_multiplier(self) -> Tensor:
@@ -123,12 +158,14 @@ class AdaGaussianRandom(FullPrecision, nn.Cell):
 
 
 @leaf_for_rewriting
-class AdaptiveClipping(FullPrecision, nn.Cell):
+class AdaptiveClipping(FixedSettings, FullPrecision, nn.Cell):
     """Moves the bound of a `PrivateTrainOneStepCell` towards a quantile of the gradients' norms.
 
     Each step multiplies it by `exp(-learning_rate * (b - target_quantile))`, where `b` is the share
     of micro-batches that were not clipped, plus noise of deviation `fraction_stddev`.
     """
+
+    _settings = ("target_quantile", "learning_rate", "fraction_stddev", "seed")
 
     def __init__(
         self,
@@ -146,6 +183,7 @@ class AdaptiveClipping(FullPrecision, nn.Cell):
             _share=state("privacy.share", np.float32(0)),
         )
         self._generator = _Generator("share", seed)
+        hold(self, _is_built=True)
 
     def construct(self, empirical_fraction: Tensor, norm_bound: Tensor) -> Tensor:
         """The next bound, from the share that `norm_bound` did not clip."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,24 +17,25 @@ from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._accumulate import clip_and_accumulate
 from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, scalar_as
+from mindspore_fused.train._leaks import require_no_statistics, untrained_checksums
 from mindspore_fused.train._private_mechanisms import (
     AdaGaussianRandom,
     AdaptiveClipping,
+    FixedSettings,
     checked_bound,
 )
 
-# The bases, in mindspore.nn and mint.nn, of the layers that keep statistics of their input.
-_KEEP_STATISTICS = {"_BatchNorm", "_InstanceNorm"}
-
 
 @leaf_for_rewriting
-class PrivateTrainOneStepCell(FullPrecision, nn.TrainOneStepCell):
+class PrivateTrainOneStepCell(FixedSettings, FullPrecision, nn.TrainOneStepCell):
     """Clips each micro-batch's gradient to `norm_bound`, and steps on their noised mean.
 
     `network` returns the loss. Every input is cut along its first axis into `micro_batches`, or
     with None into single examples. `sens` scales the loss, and is undone before the bound applies.
     The mean loss that a call returns is exact, and so not private.
     """
+
+    _settings = ("optimizer", "norm_bound", "sens", "micro_batches", "noise_mech", "clip_mech")
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class PrivateTrainOneStepCell(FullPrecision, nn.TrainOneStepCell):
         bound, sens = checked_bound(norm_bound), check.divisor("sens", as_number(sens))
         count = None if micro_batches is None else check.count("micro_batches", micro_batches, 1)
         _require_mechanisms(bound, noise_mech, clip_mech)
-        _require_no_statistics(network)
+        require_no_statistics(network)
         require_whole_weights("PrivateTrainOneStepCell")
         super().__init__(network, optimizer, sens)
         if noise_mech is None:
@@ -68,6 +70,32 @@ class PrivateTrainOneStepCell(FullPrecision, nn.TrainOneStepCell):
             _workers=self.degree if self.reducer_flag else 1,
         )
         self._all_reduce = ops.AllReduce() if self.reducer_flag else None
+        hold(self, _has_run=False, _is_built=True)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if self._has_run:
+            return super().__call__(*inputs)
+        before = untrained_checksums(self.network, self.weights)
+        loss = super().__call__(*inputs)
+        after = untrained_checksums(self.network, self.weights)
+        hold(self, _has_run=True)
+        if written := [name for name in before if after.get(name) != before[name]]:
+            self.noise_mech._ledger.void()
+            warnings.warn(
+                f"The network wrote to {', '.join(written)}. That gets no noise, and lets one "
+                "example change the others' gradients, so epsilon is now infinite",
+                stacklevel=2,
+            )
+        return loss
+
+    def set_grad(self, requires_grad: bool = True) -> nn.Cell:
+        """Each of stock's train cells calls this on the network that it wraps."""
+        if requires_grad:
+            raise TypeError(
+                "a PrivateTrainOneStepCell steps its own optimizer, and a step round it would "
+                "not be private. Use ms.Model(step), without optimizer or loss_fn"
+            )
+        return super().set_grad(False)
 
     @property
     def norm_bound(self) -> Tensor:
@@ -99,7 +127,7 @@ class PrivateTrainOneStepCell(FullPrecision, nn.TrainOneStepCell):
             share = self._over_workers(self.clip_mech._noised(means[1]))
             ops.assign(self._bound, self.clip_mech._moved(bound, share))
         grads = self.grad_reducer(_for_each(_as_gradient, self._sums, self.weights))
-        return ops.depend(means[0], self.optimizer(grads))
+        return ops.depend(ops.stop_gradient(means[0]), self.optimizer(grads))
 
     def _accumulate(self, inputs: Sequence[Tensor], count: int, size: int, limit: Tensor) -> Tensor:
         """Fills the sums. Returns the total loss, and how many gradients were not clipped.
@@ -163,7 +191,7 @@ def _as_gradient(total: Parameter, weight: Parameter) -> Tensor:
 @staged
 def _split(step: PrivateTrainOneStepCell, inputs: Any) -> tuple[int, int]:
     """The count of micro-batches, and their size. Checks before anything is written."""
-    _require_no_statistics(step.network)
+    require_no_statistics(step.network)
     if not inputs:
         raise TypeError("a private step needs a batch, and got no inputs")
     for i, x in enumerate(inputs):
@@ -197,16 +225,3 @@ def _require_mechanisms(bound: float, noise: Any, clip: Any) -> None:
             f"noise_mech has norm_bound={noise._bound}, but the cell {bound}. "
             "The noise must be made for the bound that clips"
         )
-
-
-def _require_no_statistics(network: nn.Cell) -> None:
-    for name, cell in network.cells_and_names():
-        if _KEEP_STATISTICS.isdisjoint(kind.__name__ for kind in type(cell).__mro__):
-            continue
-        chosen = getattr(cell, "use_batch_statistics", None)
-        if cell.training if chosen is None else chosen:
-            raise ValueError(
-                f"{name} is a {type(cell).__name__} in training, whose running statistics leak the "
-                "data without noise. Use GroupNorm or LayerNorm, or freeze the statistics with "
-                "use_batch_statistics=False"
-            )

@@ -31,7 +31,7 @@ BY_HAND = {
     LAYER_NORM: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps)",
     NORMALISATION: "msf.ops.layer_norm(x, x.shape[-1:], weight, bias, eps), if it is a LayerNorm",
     RMS_NORM: "msf.ops.rms_norm(x, factor, eps)[0], for its own factor, such as 1 + weight",
-    CROSS_ENTROPY: "msf.ops.cross_entropy(logits, labels)",
+    CROSS_ENTROPY: "msf.ops.cross_entropy(logits, labels), where labels may be probabilities",
 }
 
 _PRODUCT, _SUM = "matmul batchmatmul bmm baddbmm mm einsum", "sum reducesum"
