@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import statistics
+import time
 import timeit
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, NamedTuple
@@ -16,15 +18,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_device import TorchDevice
 
 from mindspore_fused._catalog import SAMPLES, step
-from mindspore_fused._catalog._op import Size, list_shapes, passes_over_memory
+from mindspore_fused._catalog._op import Size, Work, list_shapes, passes_over_memory
 from mindspore_fused._catalog._sample import Sample
 from mindspore_fused._catalog.attention import KERNELS
 from mindspore_fused._catalog.global_norm import GLOBAL_NORM
+from mindspore_fused._catalog.noise import ADD_NOISE
 from mindspore_fused._probes import is_accepted, output_specs
 from mindspore_fused.benchmark import workloads
 from mindspore_fused.benchmark.workloads import Workload
 
 Call = Callable[[], Any]
+
+SPINS_PER_SECOND = 4e9  # Twice a GPU's clock, to be safe.
+ATTENTION_KERNELS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 @dataclass(frozen=True)
@@ -46,10 +56,29 @@ class AttentionWith(Workload):
         return plain.but(*kernels, bias=True, bias_shape=(1, heads, length, length))
 
 
+@dataclass(frozen=True)
+class GroupedDecoding(Workload):
+    """Several query heads share each key head."""
+
+    group: int = 4
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} in groups of {self.group}"
+
+    @property
+    def sample(self) -> Sample:
+        return super().sample.but(key_heads=self.shape[1] // self.group)
+
+    def work(self) -> Work:
+        amount, unit = super().work()
+        return amount / self.group, unit
+
+
 class Row(NamedTuple):
     name: str
     ours: Call
-    theirs: Call | None
+    theirs: dict[str, Call]  # By the name of PyTorch's kernel, where it has several.
     amount: float
     unit: str  # "GB" or "GFLOP".
 
@@ -82,10 +111,10 @@ def _our_calls(
     return launches, named
 
 
-def _their_calls(workload: Workload, named: dict[str, Any]) -> tuple[Call | None, Call | None]:
-    """Forward, and backward alone."""
+def _their_calls(workload: Workload, named: dict[str, Any]) -> list[Call]:
+    """Forward, and any backward alone."""
     if workload.declared.pytorch is None:
-        return None, None
+        return []
     inputs, rival = workload.forward.inputs, workload.declared.pytorch(torch, **workload.options)
     tensors = [named[n] if inputs[n].is_list else named[n][0] for n in workload.shapes()]
     if isinstance(workload, AttentionWith):
@@ -93,24 +122,49 @@ def _their_calls(workload: Workload, named: dict[str, Any]) -> tuple[Call | None
         added = ~named["mask"][0] if workload.extra == "mask" else tensors.pop()
         function = partial(rival, *tensors, attn_mask=added)
         tensors += [added] * (workload.extra == "learned bias")
+    elif isinstance(workload, GroupedDecoding):
+        function = partial(rival, *tensors, enable_gqa=True)
     else:
         function = partial(rival, *tensors)
     if len(workload.sample.kernels) == 1:
-        return function, None
+        return [function]
     for tensor in tensors:
         tensor.requires_grad_()
     out = function()
-    return function, partial(
-        torch.autograd.grad, out, tensors, torch.randn_like(out), retain_graph=True
-    )
+    dout = torch.randn_like(out)
+    return [function, partial(torch.autograd.grad, out, tensors, dout, retain_graph=True)]
+
+
+def _under(kernel: SDPBackend, call: Call) -> Any:
+    with sdpa_kernel(kernel):
+        return call()
+
+
+def _rivals(workload: Workload, named: dict[str, Any]) -> dict[str, list[Call]]:
+    """For attention, each of PyTorch's kernels that takes the call."""
+    calls = partial(_their_calls, workload, named)
+    if workload.op != "attention":
+        return {"": calls()}
+    found = {}
+    # In 16 bits its plain products and softmax would run in float32 too.
+    unfused = {"unfused": SDPBackend.MATH} if workload.dtype == "float32" else {}
+    for name, kernel in (ATTENTION_KERNELS | unfused).items():
+        # PyTorch warns and raises if it does not.
+        with suppress(RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found[name] = [partial(_under, kernel, call) for call in _under(kernel, calls)]
+    return found
 
 
 def _rows_of(device: TorchDevice, workload: Workload) -> Iterator[Row]:
     (forward, *backward), named = _our_calls(device, workload.sample, workload.dtype)
-    their_forward, their_backward = _their_calls(workload, named)
+    rivals = _rivals(workload, named)
+    their_forward, their_backward = (
+        {name: calls[i] for name, calls in rivals.items() if i < len(calls)} for i in range(2)
+    )
     amount, unit = workload.work()
     yield Row(workload.name, forward, their_forward, amount, unit)
-    if backward:
+    if backward and len(workload.shape) != 5:  # Nobody trains on a decoding step.
         extra = workloads.in_full(workload).work()[0] - amount
         name = f"{workload.name}, backward alone"
         yield Row(name, lambda: [launch() for launch in backward], their_backward, extra, unit)
@@ -130,7 +184,21 @@ def step_row(device: TorchDevice, size: Size, is_whole: bool) -> Row:
     theirs = step.pytorch_step(torch, named["params"], named["grads"], named.get("shadows"))
     moved, _ = passes_over_memory(10 if is_whole else 7)(shapes, 4, False)
     name = step.timed_name(size, is_whole)
-    return Row(name, lambda: [launch() for launch in launches], theirs, moved, "GB")
+    return Row(name, lambda: [launch() for launch in launches], {"": theirs}, moved, "GB")
+
+
+def noise_row(device: TorchDevice) -> Row:
+    shapes = list_shapes("resnet50" if device.name == "cuda" else (3, 8))
+    sample = Sample(ADD_NOISE, shapes=shapes, deviation=1.5, scale=0.25)
+    (ours,), named = _our_calls(device, sample, "float32")
+    sums = named["sums"]
+
+    def theirs() -> None:
+        torch._foreach_add_(sums, list(map(torch.randn_like, sums)), alpha=1.5)
+        torch._foreach_mul_(sums, 0.25)
+
+    moved, _ = passes_over_memory(2)(shapes, 4, False)
+    return Row("noise resnet50", ours, {"": theirs}, moved, "GB")
 
 
 def _workloads() -> Iterator[Workload]:
@@ -141,6 +209,9 @@ def _workloads() -> Iterator[Workload]:
             yield replace(workload, shape=(65536, 768))
     for batch, length in ((128, 128), (64, 197), (32, 512)):
         yield Workload("attention", (batch, 12, length, 64))
+    for batch, keys in ((1, 4096), (16, 4096), (1, 32768)):
+        yield Workload("attention", (batch, 32, 1, keys, 128))
+    yield GroupedDecoding("attention", (16, 32, 1, 4096, 128))
     for extra in ("mask", "bias", "learned bias"):
         for batch, length in ((32, 512), (4, 2048)):
             yield AttentionWith("attention", (batch, 12, length, 64), extra=extra)
@@ -163,8 +234,13 @@ def cases(device: TorchDevice, ops: Sequence[str], dtypes: Sequence[str]) -> lis
 
 
 def gpu_seconds(call: Call, calls: int = 10) -> float:
+    """The GPU's own time. It spins while the calls are queued, and so waits for no Python."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()  # Keeps the GPU busy while the timed calls are queued.
+    before = time.perf_counter()
+    call()
+    to_queue = calls * (time.perf_counter() - before)
+    torch.cuda._sleep(int(SPINS_PER_SECOND * to_queue))
+    call()  # Brings the clocks and caches to the state in which the next ones find them.
     start.record()
     for _ in range(calls):
         call()
@@ -185,7 +261,7 @@ class Table:
         card = torch.cuda.get_device_name() if is_gpu else "Emulated: these times mean nothing"
         copy = f"A device copy moves {self._bandwidth / 1e9:.0f} GB/s"
         print(f"{card}. PyTorch {torch.__version__}. {copy}.")
-        print("| Workload | Ours, ms | PyTorch, ms | Speed over PyTorch | Throughput |")
+        print("| Workload | Ours, ms | PyTorch, ms | Speed over the fastest | Throughput |")
         print("|---" * 5 + "|")
 
     def _medians(self, *calls: Call) -> list[float]:
@@ -193,21 +269,19 @@ class Table:
         return list(map(statistics.median, zip(*rounds)))
 
     def add(self, workload: Workload) -> None:
-        # Attention's rival is the flash kernel wherever that takes the call, never a slower one.
-        is_flash = workload.dtype != "float32" and not isinstance(workload, AttentionWith)
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if is_flash else nullcontext():
-            for row in _rows_of(self._device, workload):
-                self._print(row)
+        for row in _rows_of(self._device, workload):
+            self._print(row)
 
     def add_step(self, size: Size, is_whole: bool) -> None:
         self._print(step_row(self._device, size, is_whole))
 
+    def add_noise(self) -> None:
+        self._print(noise_row(self._device))
+
     def _print(self, row: Row) -> None:
-        if row.theirs:
-            ours, theirs = self._medians(row.ours, row.theirs)
-        else:
-            ours, theirs = self._medians(row.ours)[0], np.nan
+        ours, *theirs = self._medians(row.ours, *row.theirs.values())
+        rivals = ", ".join(f"{1000 * t:.3f} {name}".strip() for name, t in zip(row.theirs, theirs))
         share = f"{row.amount * 1e9 / ours / self._bandwidth:.0%} of a copy"
         rate = share if row.unit == "GB" else f"{row.amount / ours / 1e3:.0f} TFLOP/s"
-        times = f"{1000 * ours:.3f} | {1000 * theirs:.3f} | {theirs / ours:.2f}x"
+        times = f"{1000 * ours:.3f} | {rivals} | {min(theirs, default=np.nan) / ours:.2f}x"
         print(f"| {row.name} | {times} | {rate} |", flush=True)

@@ -40,6 +40,8 @@ def timings(device: TorchDevice, ops: Sequence[str], dtypes: Sequence[str]) -> I
         yield timed.name, partial(table.add, timed)
     for size, is_whole in TIMED if "step" in ops and "float32" in dtypes else ():
         yield timed_name(size, is_whole), partial(table.add_step, size, is_whole)
+    if "noise" in ops and "float32" in dtypes:
+        yield "noise", table.add_noise
 
 
 def main() -> None:
