@@ -19,8 +19,10 @@ SHARED_BYTES = {"sm_80": 164 * 1024, "sm_90": 228 * 1024}
 RESERVED_BYTES = 1024
 REGISTERS = 65536
 
-# attention_kernel<TensorCores<dtype, head size, rows>, threads, shared bytes>
-NAME = re.compile(r"attention_kernel\w+TensorCoresI\d+__(\w+?)Li(\d+)ELi\d+E+Li(\d+)ELi(\d+)E")
+# attention_kernel<TensorCores<dtype, head size, pass, rows>, threads, shared bytes>
+NAME = re.compile(
+    r"attention_kernel\w+TensorCoresI\d+__(\w+?)Li(\d+)EL\w+?PassE0ELi\d+E+Li(\d+)ELi(\d+)E"
+)
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(.*?);")
 BRANCH = re.compile(r"\bBRA\b.*0x([0-9a-f]+)")
 

@@ -8,9 +8,6 @@
 namespace msf::cuda {
 namespace {
 
-// Twice the least: each tile of keys or values that a warp reads then feeds two products.
-constexpr int kQueriesPerWarp = 32;
-
 // One tile each of keys and values, so that two blocks fit a multiprocessor of sm_80.
 template <class Math>
 struct Tiles {
@@ -115,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 2) attention_kernel(const Attention 
 // Not the device's capability: a new card may be running code that was built for an old one.
 bool has_tensor_cores() {
   cudaFuncAttributes attributes;
-  using Math = TensorCores<__half, 64, kQueriesPerWarp>;
+  using Math = TensorCores<__half, 64, Pass::kForward>;
   check(cudaFuncGetAttributes(&attributes, attention_kernel<Math>));
   return attributes.ptxVersion >= 80;
 }
@@ -130,7 +127,7 @@ const char* msf::backend::refusal(const AttentionKind& kind) {
 void msf::backend::run(const Attention& p, void* stream) {
   using namespace cuda;
   if (p.is_decoding()) return decode(p, stream);
-  with_math<kQueriesPerWarp>(p, true, [&](auto math) {
+  with_math<Pass::kForward>(p, true, [&](auto math) {
     using Math = decltype(math);
     const Grid grid = grid_over<Math>(p, p.heads, p.queries, sizeof(Tiles<Math>));
     launch(attention_kernel<Math>, grid, stream, p);

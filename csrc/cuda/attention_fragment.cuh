@@ -5,6 +5,9 @@
 
 namespace msf::cuda {
 
+// The kernels of attention. Each holds other sums in its registers, and so has sizes of its own.
+enum class Pass { kForward, kQueryGrad, kKeyGrad, kBiasGrad };
+
 MSF_DEVICE int lane() { return threadIdx.x % kWarp; }
 
 // A warp's kRows x kCols floats, as tensor cores leave them. Four neighbouring lanes share every
@@ -60,22 +63,5 @@ struct KeyTile : Tile<T, kRows, kCols> {
     return c / 2 * 8 + holder * 2 + c % 2;
   }
 };
-
-// As words, or nvcc may split the load into one for every few elements.
-template <int N, class T>
-MSF_DEVICE Pack<T, N> load_words(const T* from) {
-  const auto words = pack_at<N * sizeof(T) / 4>(reinterpret_cast<const uint32_t*>(from));
-  Pack<T, N> pack;
-  memcpy(&pack, &words, sizeof pack);
-  return pack;
-}
-
-// Calls body(T) for a float dtype, so that a whole loop of loads stands behind one branch.
-template <class Body>
-MSF_DEVICE void with_float_type(DType dtype, Body body) {
-  if (dtype == DType::F32) return body(float{});
-  if (dtype == DType::F16) return body(__half{});
-  body(__nv_bfloat16{});
-}
 
 }  // namespace msf::cuda

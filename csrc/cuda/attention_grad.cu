@@ -9,9 +9,6 @@
 namespace msf::cuda {
 namespace {
 
-// A thread has two rows. The sums of more would not fit its registers.
-constexpr int kRowsPerWarp = 16;
-
 // Calls compute(stage, step) for each step, on tiles that fetch(stage, step) has brought. With two
 // stages the next step's tiles arrive meanwhile. Tiles fetched before the call are there too.
 template <class Math, class Fetch, class Compute>
@@ -19,9 +16,9 @@ MSF_DEVICE void pipeline(int steps, Fetch fetch, Compute compute) {
   if (steps > 0) fetch(0, 0);
   for (int step = 0; step < steps; ++step) {
     finish_fetches<Math>();
-    if (Math::kGradStages == 2 && step + 1 < steps) fetch((step + 1) % 2, step + 1);
-    compute(step % Math::kGradStages, step);
-    if (Math::kGradStages == 1 && step + 1 < steps) {
+    if (Math::kStages == 2 && step + 1 < steps) fetch((step + 1) % 2, step + 1);
+    compute(step % Math::kStages, step);
+    if (Math::kStages == 1 && step + 1 < steps) {
       __syncthreads();
       fetch(0, step + 1);
     }
@@ -51,7 +48,7 @@ struct QueryStats {
 template <class Math>
 struct QueryTiles {
   TileOf<Math> q, dout;
-  KeyTileOf<Math, Math::kGradStep> k[Math::kGradStages], v[Math::kGradStages];
+  KeyTileOf<Math, Math::kStep> k[Math::kStages], v[Math::kStages];
 
   MSF_DEVICE void fetch_queries(const Heads& heads, Span douts, const Place& at) {
     const typename Math::Reader queries(heads.query_rows(at.h, at.first));
@@ -81,7 +78,7 @@ struct QueryTiles {
 template <class Math>
 __global__ void __launch_bounds__(Math::kThreads, 2)
     query_grad_kernel(const AttentionGrad p, float* deltas) {
-  constexpr int kStep = Math::kGradStep;
+  constexpr int kStep = Math::kStep;
   const Place at = own_place<Math>(p.heads, p.queries, true);
   const Heads heads{p, at.b};
   const int query = at.first + Math::warp_row(), first_key = heads.first_step<kStep>(at.first);
@@ -114,16 +111,16 @@ template <class Math>
 struct KeyTiles {
   TileOf<Math> k, v;
   struct Stage {
-    TileOf<Math, Math::kGradStep> q, dout;
-    float largest[Math::kGradStep], norm[Math::kGradStep], delta[Math::kGradStep];
-  } stages[Math::kGradStages];
+    TileOf<Math, Math::kStep> q, dout;
+    float largest[Math::kStep], norm[Math::kStep], delta[Math::kStep];
+  } stages[Math::kStages];
 };
 
 // dv = P^T * dout and dk = dS^T * q * scale, over all the query heads that share this key head.
 template <class Math>
 __global__ void __launch_bounds__(Math::kThreads, 2)
     key_grad_kernel(const AttentionGrad p, const float* deltas) {
-  constexpr int kStep = Math::kGradStep;
+  constexpr int kStep = Math::kStep;
   const Place at = own_place<Math>(p.kv_heads, p.keys, false);
   const Heads heads{p, at.b};
   const int key = at.first + Math::warp_row();
@@ -188,7 +185,7 @@ struct BiasAxes {
 template <class Math>
 __global__ void __launch_bounds__(Math::kThreads, 2)
     bias_grad_kernel(const AttentionBiasGrad p, const BiasAxes axes) {
-  constexpr int kRows = kOwnRows<Math>, kCols = Math::kGradStep;
+  constexpr int kRows = kOwnRows<Math>, kCols = Math::kStep;
   int rest = blockIdx.x;
   const auto own_tile = [&](BiasAxis axis) {
     const int tile = rest % axis.blocks();
@@ -241,27 +238,30 @@ __global__ void __launch_bounds__(Math::kThreads, 2)
 void msf::backend::run(const AttentionGrad& p, void* stream) {
   using namespace cuda;
   float* deltas = p.scratch.workspace(p.batch * p.heads * p.queries);
-  with_math<kRowsPerWarp>(
-      p, are_aligned(p.dout.span, p.dq.span, p.dk.span, p.dv.span), [&](auto math) {
-        using Math = decltype(math);
-        const Grid queries = grid_over<Math>(p, p.heads, p.queries, sizeof(QueryTiles<Math>));
-        const Grid keys = grid_over<Math>(p, p.kv_heads, p.keys, sizeof(KeyTiles<Math>));
-        launch(query_grad_kernel<Math>, queries, stream, p, deltas);
-        launch(key_grad_kernel<Math>, keys, stream, p, deltas);
-      });
+  const bool is_aligned = are_aligned(p.dout.span, p.dq.span, p.dk.span, p.dv.span);
+  with_math<Pass::kQueryGrad>(p, is_aligned, [&](auto math) {
+    using Math = decltype(math);
+    const Grid grid = grid_over<Math>(p, p.heads, p.queries, sizeof(QueryTiles<Math>));
+    launch(query_grad_kernel<Math>, grid, stream, p, deltas);
+  });
+  with_math<Pass::kKeyGrad>(p, is_aligned, [&](auto math) {
+    using Math = decltype(math);
+    const Grid grid = grid_over<Math>(p, p.kv_heads, p.keys, sizeof(KeyTiles<Math>));
+    launch(key_grad_kernel<Math>, grid, stream, p, deltas);
+  });
 }
 
 void msf::backend::run(const AttentionBiasGrad& p, void* stream) {
   using namespace cuda;
   if (p.bias_numel == 0) return;
-  with_math<kRowsPerWarp>(p, are_aligned(p.dout.span), [&](auto math) {
+  with_math<Pass::kBiasGrad>(p, are_aligned(p.dout.span), [&](auto math) {
     using Math = decltype(math);
     const auto axis = [](int64_t length, int64_t tile, int64_t stride) {
       return BiasAxis{static_cast<int>(ceil_div(length, tile)), stride == 0};
     };
     const BiasAxes axes{axis(p.batch, 1, p.bias.batch), axis(p.heads, 1, p.bias.head),
                         axis(p.queries, kOwnRows<Math>, p.bias.row),
-                        axis(p.keys, Math::kGradStep, p.bias.col)};
+                        axis(p.keys, Math::kStep, p.bias.col)};
     const int64_t blocks =
         int64_t{axes.batch.blocks()} * axes.head.blocks() * axes.query.blocks() * axes.key.blocks();
     launch(bias_grad_kernel<Math>, {blocks, Math::kThreads, sizeof(QueryTiles<Math>)}, stream, p,

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "core/attention.h"
-#include "cuda/attention_math.cuh"
+#include "cuda/attention_plain_cores.cuh"
+#include "cuda/attention_split_cores.cuh"
+#include "cuda/attention_tensor_cores.cuh"
 
 namespace msf::cuda {
 
@@ -106,18 +108,20 @@ inline void require_launchable(const Attention& p) {
 // The forward kernel for a problem that is_decoding().
 void decode(const Attention& p, void* stream);
 
-// Calls body(Math) with the products that suit the problem. On tensor cores a warp owns kWarpRows.
-template <int kWarpRows, class Body>
+// Calls body(Math) with the products that suit the problem. All of them keep their results in the
+// tensor cores' layout, so that one set of kernels serves all.
+template <Pass kPass, class Body>
 void with_math(const Attention& p, bool is_aligned, Body body) {
   require_launchable(p);
   const DType dtype = p.q.span.dtype;
-  const bool fits_tensor_cores = dtype != DType::F32 && is_aligned && p.head_size % 8 == 0 &&
-                                 are_aligned(p.q.span, p.k.span, p.v.span, p.out.span);
+  const bool fits_tensor_cores =
+      is_aligned && p.head_size % 8 == 0 && are_aligned(p.q.span, p.k.span, p.v.span, p.out.span);
   const auto padded_to = [&](auto size) {
     constexpr int kSize = decltype(size)::value;
-    if (!fits_tensor_cores || !has_tensor_cores()) return body(PlainCores<kSize>{});
-    if (dtype == DType::F16) return body(TensorCores<__half, kSize, kWarpRows>{});
-    body(TensorCores<__nv_bfloat16, kSize, kWarpRows>{});
+    if (!fits_tensor_cores || !has_tensor_cores()) return body(PlainCores<kSize, kPass>{});
+    if (dtype == DType::F32) return body(SplitCores<kSize, kPass>{});
+    if (dtype == DType::F16) return body(TensorCores<__half, kSize, kPass>{});
+    body(TensorCores<__nv_bfloat16, kSize, kPass>{});
   };
   if (p.head_size <= 32) return padded_to(std::integral_constant<int, 32>{});
   if (p.head_size <= 64) return padded_to(std::integral_constant<int, 64>{});

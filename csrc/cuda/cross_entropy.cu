@@ -37,19 +37,25 @@ MSF_DEVICE void for_each_pack(int64_t start, int64_t cols, Body body) {
   }
 }
 
+MSF_DEVICE OnlineSoftmax merged_over_warp(OnlineSoftmax part) {
+  float top = part.max;
+  for (int other = kWarp / 2; other > 0; other /= 2) {
+    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, other));
+  }
+  part.raise_to(top);
+  return {top, lane_sum<kWarp>(part.sum), lane_sum<kWarp>(part.mass), lane_sum<kWarp>(part.gap)};
+}
+
 // The first thread gets the whole.
 MSF_DEVICE OnlineSoftmax merged_over_block(OnlineSoftmax part) {
-  for (int other = kWarp / 2; other > 0; other /= 2) {
-    const auto partner = [&](float own) { return __shfl_xor_sync(kAllLanes, own, other); };
-    part.merge({partner(part.max), partner(part.sum), partner(part.mass), partner(part.gap)});
-  }
+  part = merged_over_warp(part);
+  if (blockDim.x == kWarp) return part;
   auto& of_warp = shared<OnlineSoftmax[kWarp]>();
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = part;
   __syncthreads();
-  if (threadIdx.x == 0) {
-    for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) part.merge(of_warp[warp]);
-  }
-  return part;
+  if (threadIdx.x >= kWarp) return part;
+  return merged_over_warp(threadIdx.x < blockDim.x / kWarp ? of_warp[threadIdx.x]
+                                                           : OnlineSoftmax{});
 }
 
 template <class T, int N>
@@ -76,23 +82,41 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const CrossEntr
     const float at_label = target.label >= 0 ? widen(x[target.label]) : 0;
     if (!target.probabilities) whole.add_mass(target.keep * label_weight(target), at_label);
     summary = whole.summary();
+    if (p.losses.is_mean) summary.share = label_weight(target);
   }
   p.losses.summaries[row] = summary;
   if (!p.losses.is_mean) store(p.losses.values, row, Floats<1>{summary.loss});
 }
 
-__global__ void __launch_bounds__(kThreads) reduce_losses_kernel(const CrossEntropy p) {
+// One block takes all the rows, so each thread loads several before it uses any.
+constexpr int kReducingThreads = 1024, kRowsInFlight = 8;
+
+// Calls use(row, what fetch(row) gave) for this thread's rows.
+template <class Fetch, class Use>
+MSF_DEVICE void for_each_row(int64_t rows, Fetch fetch, Use use) {
+  for (int64_t first = threadIdx.x; first < rows; first += kRowsInFlight * blockDim.x) {
+    const auto row = [&](int i) { return first + i * blockDim.x; };
+    decltype(fetch(first)) fetched[kRowsInFlight];
+    unrolled<kRowsInFlight>([&](int i) { fetched[i] = fetch(row(i) < rows ? row(i) : first); });
+    unrolled<kRowsInFlight>([&](int i) {
+      if (row(i) < rows) use(row(i), fetched[i]);
+    });
+  }
+}
+
+// It finds in each `share` what the row adds to a mean's divisor, and leaves the true share there.
+__global__ void __launch_bounds__(kReducingThreads, 1) reduce_losses_kernel(const CrossEntropy p) {
   RowSummary* summaries = p.losses.summaries;
   Pack<double, 2> sums{};
-  for (int64_t row = threadIdx.x; row < p.rows; row += blockDim.x) {
-    const RowTarget target = p.targets[row];
-    if (!target.is_ignored) sums[0] += summaries[row].loss, sums[1] += label_weight(target);
-  }
+  for_each_row(
+      p.rows, [&](int64_t row) { return Floats<2>{{summaries[row].loss, summaries[row].share}}; },
+      [&](int64_t, Floats<2> row) { sums[0] += row[0], sums[1] += row[1]; });
   sums = block_sum(sums);
   const double total = sums[0], divisor = *p.losses.is_mean ? sums[1] : 1;
-  for (int64_t row = threadIdx.x; row < p.rows; row += blockDim.x) {
-    if (summaries[row].share != 0) summaries[row].share = static_cast<float>(1 / divisor);
-  }
+  const float share = static_cast<float>(1 / divisor);
+  for_each_row(
+      p.rows, [&](int64_t row) { return p.targets[row].is_ignored; },
+      [&](int64_t row, bool is_ignored) { summaries[row].share = is_ignored ? 0 : share; });
   if (threadIdx.x == 0) store(p.losses.values, 0, Floats<1>{static_cast<float>(total / divisor)});
 }
 
@@ -114,12 +138,13 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_grad_kernel(const Cros
         v[i] = dloss * (summary.gain * fast_exp(v[i] - summary.max) - q);
       });
     }
-    pack_at<kWidth>(p.dx.as<T>() + start + col) = narrow<T>(v);
+    store_whole(p.dx.as<T>() + start + col, v);
   });
 }
 
-Grid block_per_row(const Logits& p, size_t shared_bytes) {
-  return {p.rows, whole_warps(ceil_div<int64_t>(p.classes, 16), kThreads), shared_bytes};
+Grid block_per_row(const Logits& p, int classes_per_thread, size_t shared_bytes) {
+  return {p.rows, whole_warps(ceil_div<int64_t>(p.classes, classes_per_thread), kThreads),
+          shared_bytes};
 }
 
 constexpr int64_t kAnyWidth = 0;  // For with_packing: for_each_pack aligns each row by itself.
@@ -132,18 +157,19 @@ void msf::backend::run(const CrossEntropy& p, void* stream) {
   with_packing(p.x.dtype, kAnyWidth, are_aligned(p.x), [&](auto packing) {
     using P = decltype(packing);
     launch(cross_entropy_kernel<typename P::Element, P::kWidth>,
-           block_per_row(p, sizeof(OnlineSoftmax[kWarp])), stream, p);
+           block_per_row(p, 128, sizeof(OnlineSoftmax[kWarp])), stream, p);
   });
   if (!p.losses.is_mean) return;
-  launch(reduce_losses_kernel, {1, whole_warps(p.rows, kThreads), kBlockSumBytes}, stream, p);
+  launch(reduce_losses_kernel, {1, whole_warps(p.rows, kReducingThreads), kBlockSumBytes}, stream,
+         p);
 }
 
 void msf::backend::run(const CrossEntropyGrad& p, void* stream) {
   using namespace cuda;
   with_packing(p.x.dtype, kAnyWidth, are_aligned(p.x, p.dx), [&](auto packing) {
     using P = decltype(packing);
-    launch(cross_entropy_grad_kernel<typename P::Element, P::kWidth>, block_per_row(p, 0), stream,
-           p);
+    launch(cross_entropy_grad_kernel<typename P::Element, P::kWidth>, block_per_row(p, 32, 0),
+           stream, p);
   });
 }
 

@@ -40,7 +40,7 @@ __global__ void noise_kernel(const Batch<1> batch, const NoiseSettings settings)
     if (at + 4 <= chunk.numel && are_aligned(chunk.spans[0])) {
       Floats<4> quad = pack_at<4>(sums + at);
       unrolled<4>([&](int i) { quad[i] = rule(quad[i], z[i]); });
-      pack_at<4>(sums + at) = quad;
+      store_whole(sums + at, quad);
     } else {
       unrolled<4>([&](int i) {
         if (at + i < chunk.numel) sums[at + i] = rule(sums[at + i], z[i]);

@@ -1,6 +1,8 @@
 // A few neighbouring elements, moved in accesses of up to 16 bytes and computed on as floats.
 #pragma once
 
+#include <cstring>
+
 #include "cuda/launch.cuh"
 
 namespace msf::cuda {
@@ -22,6 +24,14 @@ template <int N, class Body>
 MSF_DEVICE void unrolled(Body body) {
 #pragma unroll
   for (int i = 0; i < N; ++i) body(i);
+}
+
+template <class To, class From>
+MSF_DEVICE To same_bits(const From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
 }
 
 MSF_DEVICE float widen(float x) { return x; }
@@ -67,6 +77,36 @@ MSF_DEVICE Pack<T, N>& pack_at(T* address) {
 template <int N, class T>
 MSF_DEVICE const Pack<T, N>& pack_at(const T* address) {
   return *reinterpret_cast<const Pack<T, N>*>(address);
+}
+
+// As words, or nvcc may split the load into one for every few elements.
+template <int N, class T>
+MSF_DEVICE Pack<T, N> load_words(const T* from) {
+  const auto words = pack_at<N * sizeof(T) / 4>(reinterpret_cast<const uint32_t*>(from));
+  Pack<T, N> pack;
+  memcpy(&pack, &words, sizeof pack);
+  return pack;
+}
+
+// Calls body(T) for a float dtype, so that a whole loop of loads stands behind one branch.
+template <class Body>
+MSF_DEVICE void with_float_type(DType dtype, Body body) {
+  if (dtype == DType::F32) return body(float{});
+  if (dtype == DType::F16) return body(__half{});
+  body(__nv_bfloat16{});
+}
+
+// Rounds to T, and writes to global memory in stores that nvcc cannot split.
+template <class T, int N>
+MSF_DEVICE void store_whole(T* to, const Floats<N> wide) {
+  const Pack<T, N> pack = narrow<T>(wide);
+  if constexpr (sizeof pack < 16) {
+    pack_at<N>(to) = pack;
+  } else {
+    constexpr int kParts = sizeof pack / 16;
+    const auto parts = same_bits<Pack<Pack<uint32_t, 4>, kParts>>(pack);
+    unrolled<kParts>([&](int i) { store_words(to + i * N / kParts, parts[i].values); });
+  }
 }
 
 // With the dtype known only at run time. The branch is the same in every thread.

@@ -39,6 +39,15 @@ __device__ __forceinline__ float reciprocal_approx(float x) {
   return x;
 }
 
+// 16 aligned bytes of global memory. nvcc takes a plain store apart, into one for each element, if
+// it can share some of those with another branch.
+__device__ __forceinline__ void store_words(void* to, const uint32_t (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -77,21 +86,24 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], const void* row)
   }
 }
 
-#define MSF_MMA(type)                                                                           \
+#define MSF_MMA(shape, type)                                                                    \
   MSF_SM80_ASM(                                                                                 \
-      "mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                    \
+      "mma.sync.aligned." shape ".row.col.f32." type "." type                                   \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(c[0]),      \
       "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), \
       "r"(b1))
 
-// c (16x8, float32) += a (16x16) * b (16x8), each spread over the warp.
+// c (16x8, float32) += a (16 x k) * b (k x 8), each spread over the warp. k is 16 for a 16-bit T.
+// For float it is 8, and the factors are read as TF32: without their last 13 bits.
 template <class T>
 __device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
                                     uint32_t b1) {
-  if constexpr (std::is_same_v<T, __half>) {
-    MSF_MMA("f16");
+  if constexpr (std::is_same_v<T, float>) {
+    MSF_MMA("m16n8k8", "tf32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    MSF_MMA("m16n8k16", "f16");
   } else {
-    MSF_MMA("bf16");
+    MSF_MMA("m16n8k16", "bf16");
   }
 }
 

@@ -1,22 +1,12 @@
 // A block's view of one row of a matrix. Each thread owns some packs of it, numbered by `slot`.
 #pragma once
 
-#include <cstring>
-
 #include "cuda/pack.cuh"
 
 namespace msf::cuda {
 
 constexpr int kRowThreads = 512;  // At most.
 constexpr int kValuesPerThread = 16;
-
-template <class To, class From>
-MSF_DEVICE To same_bits(const From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 // An aligned row of up to 8,192 values, read once into registers.
 template <class T, int N>

@@ -213,6 +213,15 @@ def test_alignment_of_bias_and_mask(target, keys, head_size, dtype, wide_bias, k
     check(target, Case(41, keys, head_size, group=2, dtype=dtype, **terms))
 
 
+def test_long_float32_sum_does_not_drift(backend):
+    """Tensor cores round toward zero, and positive terms would all lose on the same side."""
+    rng = np.random.default_rng(0)
+    q, k = (normal(rng, (1, 1, length, 8)) for length in (9, 4096))
+    v = tensor(rng.uniform(1, 2, k.shape))
+    with attending(backend, q, None, "Attention"):
+        assert_close(ops.attention(q, k, v), reference.attention(*exact([q, k, v]))[0])
+
+
 VALUES = [[1, 2], [3, 4]]
 # The second reaches matrix units, which take 16-bit heads of usual sizes.
 KINDS = [(ms.float32, 2), (ms.float16, 64)]

@@ -1,5 +1,8 @@
 // The instructions that a whole warp executes together, with the fragment layouts of the PTX
 // manual. There, lane 4g + t holds columns 2t and 2t + 1 of row g of each 8x8 matrix.
+#include <cmath>
+#include <cstring>
+
 #include "simt.h"
 #include "tests/emulators/floats.h"
 
@@ -47,7 +50,38 @@ void multiply(Warp<Mma> warp) {
   }
 }
 
+float tf32(uint32_t word) {
+  float value;
+  word &= 0xffffe000;
+  memcpy(&value, &word, sizeof value);
+  return value;
+}
+
+float toward_zero(double exact) {
+  const float nearest = static_cast<float>(exact);
+  return std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0f) : nearest;
+}
+
 }  // namespace
+
+// Lane 4g + t holds columns t and t + 4 of rows g and g + 8. Sums round toward zero, as on a card.
+void mma_tf32(void* const (&lanes)[kLanes]) {
+  const Warp<Mma> warp{lanes};
+  double a[16][8], b[8][8];  // The second is transposed.
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int g = lane / 4, t = lane % 4;
+    for (int i = 0; i < 4; ++i) a[g + i % 2 * 8][t + i / 2 * 4] = tf32(warp[lane].a[i]);
+    for (int i = 0; i < 2; ++i) b[g][t + i * 4] = tf32(warp[lane].b[i]);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const int row = lane / 4 + i / 2 * 8, col = lane % 4 * 2 + i % 2;
+      double sum = warp[lane].c[i];
+      for (int k = 0; k < 8; ++k) sum += a[row][k] * b[col][k];
+      warp[lane].c[i] = toward_zero(sum);
+    }
+  }
+}
 
 void shuffle(void* const (&lanes)[kLanes]) {
   const Warp<Shuffle> warp{lanes};

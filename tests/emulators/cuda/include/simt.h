@@ -59,6 +59,6 @@ struct Mma {
   float c[4];
   uint32_t a[4], b[2];
 };
-Instruction shuffle, ldmatrix, ldmatrix_transposed, mma_half, mma_bfloat16;
+Instruction shuffle, ldmatrix, ldmatrix_transposed, mma_half, mma_bfloat16, mma_tf32;
 
 }  // namespace simt

@@ -36,6 +36,12 @@ Kernel* handle_of(Kernel* kernel) {
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
 
+inline void store_words(void* to, const uint32_t (&words)[4]) {
+  simt::expect(!simt::is_shared(to, 16), "a global store to shared memory");
+  simt::expect(reinterpret_cast<uintptr_t>(to) % 16 == 0, "a misaligned global address");
+  memcpy(to, words, 16);
+}
+
 inline void expect_sm80_access(const void* shared, size_t bytes) {
   simt::expect(simt::architecture() >= 80, "an sm_80 instruction on an older card");
   simt::expect(simt::is_shared(shared, bytes), "an address outside shared memory");
@@ -69,7 +75,8 @@ void load_matrices(uint32_t (&m)[4], const void* row) {
 template <class T>
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   simt::Mma operands{{c[0], c[1], c[2], c[3]}, {a[0], a[1], a[2], a[3]}, {b0, b1}};
-  simt::with_warp(std::is_same_v<T, __half> ? simt::mma_half : simt::mma_bfloat16, &operands);
+  const auto in_16_bits = std::is_same_v<T, __half> ? simt::mma_half : simt::mma_bfloat16;
+  simt::with_warp(std::is_same_v<T, float> ? simt::mma_tf32 : in_16_bits, &operands);
   memcpy(c, operands.c, sizeof c);
 }
 
