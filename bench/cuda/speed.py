@@ -30,6 +30,7 @@ from mindspore_fused.benchmark.workloads import Workload
 Call = Callable[[], Any]
 
 SPINS_PER_SECOND = 4e9  # Twice a GPU's clock, to be safe.
+LONGEST_QUEUEING = 0.02  # In seconds. A first call may take far longer, to compile.
 ATTENTION_KERNELS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -238,7 +239,7 @@ def gpu_seconds(call: Call, calls: int = 10) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     before = time.perf_counter()
     call()
-    to_queue = calls * (time.perf_counter() - before)
+    to_queue = min(calls * (time.perf_counter() - before), LONGEST_QUEUEING)
     torch.cuda._sleep(int(SPINS_PER_SECOND * to_queue))
     call()  # Brings the clocks and caches to the state in which the next ones find them.
     start.record()
