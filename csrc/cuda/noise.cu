@@ -9,21 +9,14 @@ struct OneLane {
   using Words = uint32_t;
   using Floats = float;
 
-  static MSF_INLINE void multiply(uint32_t x, uint32_t factor, uint32_t& high, uint32_t& low) {
+  static MSF_DEVICE void multiply(uint32_t x, uint32_t factor, uint32_t& high, uint32_t& low) {
     const uint64_t product = static_cast<uint64_t>(x) * factor;
     high = static_cast<uint32_t>(product >> 32), low = static_cast<uint32_t>(product);
   }
 
-  template <class To, class From>
-  static MSF_INLINE To same_bits(From from) {
-    To to;
-    memcpy(&to, &from, sizeof to);
-    return to;
-  }
-
-  static MSF_INLINE float value_of(uint32_t x) { return static_cast<float>(x); }
-  static MSF_INLINE float with_bits(uint32_t x) { return same_bits<float>(x); }
-  static MSF_INLINE uint32_t bits_of(float x) { return same_bits<uint32_t>(x); }
+  static MSF_DEVICE float value_of(uint32_t x) { return static_cast<float>(x); }
+  static MSF_DEVICE float with_bits(uint32_t x) { return same_bits<float>(x); }
+  static MSF_DEVICE uint32_t bits_of(float x) { return same_bits<uint32_t>(x); }
 };
 
 // A thread takes a quad at a time, in one access unless it is ragged or unaligned.
