@@ -5,6 +5,7 @@ import mindspore as ms
 import pytest
 
 from tests.backends import ASCEND, BACKENDS, BEST_CPU, CPUS, FALLBACK, Target
+from tests.lasting_effects import closures_compile, compile_a_subscript
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -44,6 +45,21 @@ def no_silent_fallback(request, monkeypatch):
     """In these suites a call raises rather than falls back, unless its test asks otherwise."""
     if request.path.parent.name in ("ops", "nn", "fusion", "train"):
         monkeypatch.setenv("MINDSPORE_FUSED_BACKEND", "native")
+
+
+@pytest.fixture(scope="session")
+def unspoiled_compiler():
+    """Otherwise only some later test would fail, and only if it ran in the same process."""
+    yield
+    compile_a_subscript()
+    assert closures_compile(), "some test compiled `+=` on a tensor: see tests/lasting_effects.py"
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_lasting_effects(request):
+    """Slow tests are exempt, because they run other people's models."""
+    if not request.node.get_closest_marker("slow"):
+        request.getfixturevalue("unspoiled_compiler")
 
 
 def _fixture_over(targets):

@@ -17,6 +17,7 @@ from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._attention_fallback import attention_weights
 from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, compute_dtype
+from mindspore_fused.ops._slices import row_of
 
 _times, _times_transposed = ms.ops.BatchMatMul(), ms.ops.BatchMatMul(transpose_b=True)
 
@@ -96,7 +97,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if not need_weights:
             return (out,)
         weights = cast(weights.mean(1) if average_attn_weights else weights, out.dtype)
-        return out, weights if query.ndim == 3 else weights[0]
+        return out, weights if query.ndim == 3 else row_of(weights, 0)
 
     def _attend_to_itself(self, x: Tensor, key_padding_mask: Any, attn_mask: Any) -> Tensor:
         _require_input("src", x.shape, x.ndim, self.embed_dim)

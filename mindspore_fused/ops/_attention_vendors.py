@@ -165,7 +165,7 @@ def _whole_mask(mask: Any, causal: int, batch: int, queries: int, keys: int) -> 
     has_no_key = mask.all(-1, True)
     mask = ops.logical_xor(mask, ops.logical_and(has_no_key, positions(keys) == 0))
     if _is_one_matrix(mask):
-        return ops.broadcast_to(mask[0, 0], (queries, keys)), has_no_key
+        return ops.broadcast_to(mask.reshape(mask.shape[2:]), (queries, keys)), has_no_key
     return ops.broadcast_to(mask, (batch, mask.shape[1], queries, keys)), has_no_key
 
 

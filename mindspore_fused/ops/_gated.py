@@ -25,6 +25,7 @@ from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._operands import in_one_dtype
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty
 from mindspore_fused.ops._row_vendors import GATED_VENDORS, SWIGLU_VENDORS
+from mindspore_fused.ops._slices import halves
 
 
 @leaf_for_rewriting
@@ -115,8 +116,7 @@ def _fallback(gate: Tensor, up: Tensor, activation: int) -> Tensor:
 
 
 def _swiglu_fallback(input: Tensor) -> Tensor:
-    half = input.shape[-1] // 2
     if is_empty(input):
-        return input.reshape((*input.shape[:-1], half))
-    x = cast(input, compute_dtype(input))
-    return cast(_fallback(x[..., :half], x[..., half:], SILU), input.dtype)
+        return input.reshape((*input.shape[:-1], input.shape[-1] // 2))
+    gate, up = halves(cast(input, compute_dtype(input)))
+    return cast(_fallback(gate, up, SILU), input.dtype)

@@ -31,6 +31,7 @@ from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._lars_fallback import fallback_scale, fallback_update
 from mindspore_fused.ops._list_results import has_0d_in_graph, in_groups, shaped_like, with_an_axis
 from mindspore_fused.ops._precision import scalar_as, setting, settings_dtype
+from mindspore_fused.ops._slices import rows_between
 
 _UPDATE, _SCALE = Kernel(LARS_UPDATE), Kernel(LARS_SCALE)
 
@@ -110,7 +111,7 @@ def _part(values: Any, first: int, stop: int) -> Any:
     if isinstance(values, (tuple, list)):
         return values[first:stop]
     is_longer = isinstance(values, Tensor) and values.size > stop - first
-    return values[first:stop] if is_longer else values
+    return rows_between(values, first, stop) if is_longer else values
 
 
 @staged

@@ -30,6 +30,7 @@ from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._operands import in_one_dtype, rounded_sum
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty, scalar_as
 from mindspore_fused.ops._row_vendors import LAYER_NORM_VENDORS, RESIDUAL_VENDORS
+from mindspore_fused.ops._slices import first_column
 
 
 @leaf_for_rewriting
@@ -183,7 +184,7 @@ def _fallback(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: fl
     dtype = compute_dtype(input, weight, bias)
     x = cast(input, dtype)
     # A shift changes nothing, except that MindSpore's LayerNorm loses digits to a large mean.
-    x = x - ops.stop_gradient(x[..., :1])
+    x = x - ops.stop_gradient(first_column(x))
     gamma = ops.ones(x.shape[-1:], dtype) if weight is None else cast(weight, dtype)
     beta = ops.zeros(x.shape[-1:], dtype) if bias is None else cast(bias, dtype)
     if dtype == ms.float64:  # There MindSpore's is only as exact as float32.

@@ -15,6 +15,7 @@ from mindspore_fused.ops._cross_entropy import cross_entropy, logits_gradient
 from mindspore_fused.ops._cross_entropy_fallback import ignored_rows, reduced
 from mindspore_fused.ops._dense_fallback import as_rows, product_dtype
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty
+from mindspore_fused.ops._slices import rows_between
 
 CHUNK_LOGITS = 6 << 20  # 25 MB, of which a chunk's ops hold several at once.
 _USUAL_ROWS, _USUAL_CLASSES = 4096, 32768  # For the sizes that a graph does not know.
@@ -37,7 +38,7 @@ def _chunk(rows: Tensor, i: int, count: int, after: tuple[Any, ...]) -> Tensor:
     """It waits for the results of the chunk before, or a graph would start all chunks at once."""
     if count == 1:
         return rows
-    part = rows[rows.shape[0] * i // count : rows.shape[0] * (i + 1) // count]
+    part = rows_between(rows, rows.shape[0] * i // count, rows.shape[0] * (i + 1) // count)
     return ops.depend(part, after) if after else part
 
 

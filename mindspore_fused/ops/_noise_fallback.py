@@ -17,6 +17,7 @@ from mindspore import Parameter, Tensor, ops
 
 from mindspore_fused._runtime import is_on_cpu, shapes_of, staged
 from mindspore_fused.ops._precision import AMOUNT, assign, is_empty, nan_outside, scalar_as
+from mindspore_fused.ops._slices import row_of, rows_between
 
 _for_each, _standard_normal = ops.HyperMap(), ops.StandardNormal()
 _has_short_period = staged(is_on_cpu)
@@ -34,7 +35,8 @@ def _normals(size: int) -> Tensor:
         return _standard_normal((size,))
     # On CPU StandardNormal repeats runs of millions within 4e8 values. UniformReal does not.
     uniform = _uniform_real()((2, size))
-    return ops.sqrt(ops.log(uniform[0] + 2.0**-33) * -2) * ops.cos(uniform[1] * (2 * math.pi))
+    radius = ops.sqrt(ops.log(row_of(uniform, 0) + 2.0**-33) * -2)
+    return radius * ops.cos(row_of(uniform, 1) * (2 * math.pi))
 
 
 def fallback_noise(
@@ -64,5 +66,6 @@ def _amount(value: float | Tensor) -> Tensor:
 
 def _add_part(noise: Tensor, scale: Tensor, total: Parameter, start: int) -> bool:
     if not is_empty(total):
-        assign(total, (total + noise[start : start + total.size].reshape(total.shape)) * scale)
+        own = rows_between(noise, start, start + total.size).reshape(total.shape)
+        assign(total, (total + own) * scale)
     return True

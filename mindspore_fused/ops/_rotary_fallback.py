@@ -6,13 +6,12 @@ from mindspore import Tensor, ops
 
 from mindspore_fused._catalog.rotary import HALVES
 from mindspore_fused.ops._precision import cast, compute_dtype, is_empty
+from mindspore_fused.ops._slices import halves
 
 
 def swapped(x: Tensor, mode: int, negates: bool) -> Tensor:
     """Each pair `(a, b)` as `(b, a)`, or as `(-b, a)`."""
-    half = x.shape[3] // 2 if mode == HALVES else 1
-    pairs = x.reshape(-1, 2 * half)
-    a, b = pairs[:, :half], pairs[:, half:]
+    a, b = halves(x.reshape(-1, x.shape[3] if mode == HALVES else 2))
     return ops.cat((-b if negates else b, a), 1).reshape(x.shape)
 
 

@@ -17,6 +17,7 @@ from mindspore_fused.ops import _checks as check
 from mindspore_fused.ops._accumulate import clip_and_accumulate
 from mindspore_fused.ops._numbers import as_number
 from mindspore_fused.ops._precision import cast, scalar_as
+from mindspore_fused.ops._slices import row_of
 from mindspore_fused.train._leaks import require_no_statistics, untrained_checksums
 from mindspore_fused.train._private_mechanisms import (
     AdaGaussianRandom,
@@ -124,10 +125,10 @@ class PrivateTrainOneStepCell(FixedSettings, FullPrecision, nn.TrainOneStepCell)
         scale = self._loss_scale / (self.sens * count)
         self.noise_mech._generator.add_to(self._sums, limit * multiplier, scale)
         if self.clip_mech is not None:
-            share = self._over_workers(self.clip_mech._noised(means[1]))
+            share = self._over_workers(self.clip_mech._noised(row_of(means, 1)))
             ops.assign(self._bound, self.clip_mech._moved(bound, share))
         grads = self.grad_reducer(_for_each(_as_gradient, self._sums, self.weights))
-        return ops.depend(ops.stop_gradient(means[0]), self.optimizer(grads))
+        return ops.depend(ops.stop_gradient(row_of(means, 0)), self.optimizer(grads))
 
     def _accumulate(self, inputs: Sequence[Tensor], count: int, size: int, limit: Tensor) -> Tensor:
         """Fills the sums. Returns the total loss, and how many gradients were not clipped.

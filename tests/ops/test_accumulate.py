@@ -86,9 +86,9 @@ class MicroBatches(ms.nn.Cell):
         i, norms = count * 0, self.limit * 0
         while i < count:
             row = rows[i]
-            norms += ops.clip_and_accumulate(self.sums, (row[:5].half(), row[5]), self.limit)
+            norm = ops.clip_and_accumulate(self.sums, (row[:5].half(), row[5]), self.limit)
             ms.ops.assign(self.limit, self.limit * 0.5)
-            i += 1
+            i, norms = i + 1, norms + norm  # Not `+=`: see tests/lasting_effects.py.
         return norms, self.sums[0] * 1, self.sums[1] * 1
 
 
