@@ -37,7 +37,8 @@ def closures_compile():
         return ms.grad(loss)(x)
 
     try:
-        ms.jit(gradient)(tensor([[1, 2]]), tensor([[3]])).asnumpy()
+        with ms._no_grad():  # An eager gradient that raised leaves differentiation on.
+            ms.jit(gradient)(tensor([[1, 2]]), tensor([[3]])).asnumpy()
     except TypeError as error:
         if "number of provided arguments" not in str(error):
             raise
