@@ -14,6 +14,14 @@ from tests.processes import ROOT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
 
+# `mindspore-fused check` with one call of each op. It still runs every variant of the kernels.
+SHORT_CHECK = """
+from mindspore_fused import cli
+from mindspore_fused.benchmark.workloads import CHECKS
+CHECKS[:] = {workload.op: workload for workload in reversed(CHECKS)}.values()
+raise SystemExit(cli.main(["check"]))
+"""
+
 
 def copy_working_tree(destination):
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard").stdout.split():
@@ -38,15 +46,21 @@ class Sandbox:
 
     def install(self, what, **options):
         self.run(self.bin / "pip", "uninstall", "--yes", "mindspore-fused")
-        return self.run(self.bin / "pip", "install", "--no-cache-dir", what, **options)
+        install = "install", "--no-cache-dir", "--no-compile"
+        return self.run(self.bin / "pip", *install, what, **options)
 
     def distribution(self, kind):
         self.run(self.bin / "python", "-m", "build", f"--{kind}", "--outdir", kind, self.source)
         return next((self.home / kind).iterdir())
 
+    def short_check(self, **options):
+        self.run(self.bin / "mindspore-fused", "--help")
+        script = self.home / "check.py"
+        script.write_text(SHORT_CHECK)
+        return self.run(self.bin / "python", script, **options)
+
     def assert_kernels_pass(self):
-        checked = self.run(self.bin / "mindspore-fused", "check", MINDSPORE_FUSED_BACKEND="native")
-        assert "fallback" not in checked.stdout
+        assert "fallback" not in self.short_check(MINDSPORE_FUSED_BACKEND="native").stdout
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +76,8 @@ def test_sdist(sandbox):
         held = {name.partition("/")[2] for name in archive.getnames()}
     assert {str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*.*")} <= held
     sandbox.install(sdist)
-    sandbox.assert_kernels_pass()
+    in_full = sandbox.bin / "mindspore-fused", "check"
+    assert "fallback" not in sandbox.run(*in_full, MINDSPORE_FUSED_BACKEND="native").stdout
 
 
 def test_wheel(sandbox):
@@ -80,7 +95,7 @@ def test_git_url(sandbox):
 
 def test_without_a_compiler(sandbox):
     sandbox.install(f"git+{sandbox.source.as_uri()}", CXX="no-such-compiler")
-    checked = sandbox.run(sandbox.bin / "mindspore-fused", "check", check=False)
+    checked = sandbox.short_check(check=False)
     assert checked.returncode == 1
     assert re.search(r"^(\d+) of \1 match float64. 0 ran on kernels", checked.stdout, re.MULTILINE)
     assert "No kernel ran: the package was installed without a C++ compiler" in checked.stdout
