@@ -9,9 +9,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PRELUDE = """
+import gc
 import mindspore as ms
 import numpy as np
 import mindspore_fused as msf
+gc.freeze()  # MindSpore collects garbage whenever it compiles a Cell.
 x = ms.Tensor([1.0, -1.0])
 def peak_kb():  # Not getrusage(), which starts from the parent's peak.
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])

@@ -43,7 +43,8 @@ def test_ema_update(backend, specs, decay, wrap, rng):
 
 
 def test_2000_mixed_tensors(backend):
-    specs = [((i % 37,), FLOATS[i % 2], FLOATS[i % 3]) for i in range(2000)]
+    count = 2000 if backend.is_native else 222  # The fallback takes them one by one.
+    specs = [((i % 37,), FLOATS[i % 2], FLOATS[i % 3]) for i in range(count)]
     check(backend, np.random.default_rng(0), specs)
 
 

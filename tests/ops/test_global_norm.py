@@ -34,8 +34,9 @@ def test_global_norm(backend, specs, rng):
 
 
 def test_2000_mixed_tensors(backend):
+    count = 2000 if backend.is_native else 111  # test_clip.py gives the fallback 2,000.
     rng = np.random.default_rng(0)
-    check(backend, [normal(rng, i % 37, FLOATS[i % 3]) for i in range(2000)])
+    check(backend, [normal(rng, i % 37, FLOATS[i % 3]) for i in range(count)])
 
 
 def test_ten_million_values(backend):

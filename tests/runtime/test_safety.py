@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -26,18 +27,31 @@ def bits_of(entry_points, samples=LARGE):
     return [hash(result.tobytes()) for call in made for result in call.results.values()]
 
 
+class AtSeveralThreadCounts(InProcess):
+    def __init__(self, backend):
+        super().__init__(backend.entry_points)
+        self._library = backend.library
+
+    def run(self, kernel, inputs, outputs):
+        length, found = kernel.list_length(len(inputs)), []
+        slots = kernel.flat_inputs(length) + kernel.flat_outputs(length)
+        for threads, given in ((1, deepcopy(inputs)), (2, deepcopy(inputs)), (7, inputs)):
+            self._library.SetThreadCount(threads)
+            results = super().run(kernel, given, outputs)
+            kept = [x for s, x in zip(slots, [*given, *results]) if s.argument.role != "workspace"]
+            found.append([hash(x.tobytes()) for x in kept if isinstance(x, np.ndarray)])
+        assert found[0] == found[1] == found[2] != [], kernel.name
+        return results
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_same_bits_at_any_thread_count(cpu_backend, name):
-    backend, found = cpu_backend.backend, []
+    assert SAMPLES[name].large
     try:
-        for threads in (1, 2, 7):
-            backend.library.SetThreadCount(threads)
-            found.append(bits_of(backend.entry_points, SAMPLES[name].large))
         for sample in SAMPLES[name].large:
-            probe(InProcess(backend.entry_points), sample, "float32")
+            probe(AtSeveralThreadCounts(cpu_backend.backend), sample, "float32")
     finally:
-        backend.library.SetThreadCount(0)
-    assert found[0] == found[1] == found[2] != []
+        cpu_backend.backend.library.SetThreadCount(0)
 
 
 def test_kernels_from_several_threads():
