@@ -2,6 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# The tests start Python many times.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The workers fill the cores, so the idle threads of NumPy and PyTorch must not spin.
+PYTEST = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive python -m pytest -n 2
+# Small shares, so that the workers end together.
+FAST_TESTS = $(PYTEST) --maxschedchunk 40 -m "not slow"
 
 BUILD_TOOLS = "setuptools>=77" cmake ninja pybind11
 NATIVE_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu*')
@@ -15,11 +22,11 @@ demo: build $(VENV)/.demo
 	python examples/digits.py
 
 test: build $(VENV)/.test
-	python -m pytest -n 2 -m "not slow"
+	$(FAST_TESTS)
 
 # Needs Clang, an aarch64 cross-compiler and qemu-user. .ci/run shows how to get them.
 test-slow: build $(VENV)/.test $(VENV)/.models
-	python -m pytest -n 2 --dist loadgroup -m slow
+	$(PYTEST) --dist loadgroup -m slow
 
 # The oldest MindSpore that is supported, on the fallback and the best CPU backend.
 test-oldest:
@@ -30,9 +37,11 @@ test-versions:
 	$(MAKE) test-suites VENV=.venv-3.9 PYTHON=python3.9 MINDSPORE="mindspore==2.7.*"
 	$(MAKE) test-suites VENV=.venv-3.12 PYTHON=python3.12 MINDSPORE="mindspore==2.10.*"
 
+# test_huge.py calls the kernels without MindSpore.
 test-suites: build $(VENV)/.test
 	python -c "import mindspore; print('MindSpore', mindspore.__version__)"
-	python -m pytest -n 2 -m "not slow" --one-cpu-backend tests/ops tests/nn tests/fusion tests/train $(PYTEST_OPTIONS)
+	$(FAST_TESTS) --one-cpu-backend tests/ops tests/nn tests/fusion tests/train \
+		--ignore tests/ops/test_huge.py $(PYTEST_OPTIONS)
 
 bench: build $(VENV)/.test
 	python -m pytest bench

@@ -6,6 +6,8 @@ import pytest
 
 from tests.backends import ASCEND, BACKENDS, BEST_CPU, CPUS, FALLBACK, Target
 from tests.lasting_effects import closures_compile, compile_a_subscript
+from tests.queues import runs_without_queues, turn_off_queues
+from tests.turns import out_of_turn
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -21,16 +23,37 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     explanation = "leave out the tests of emulators, and of all but the best CPU backend"
     parser.addoption("--one-cpu-backend", action="store_true", help=explanation)
+    parser.addoption("--all-turns", action="store_true", help="ignore the in_turns marks")
 
 
+def pytest_configure(config):
+    for marker in (
+        "in_turns(name, *values): each case runs with one of these values of a parameter",
+        "with_queues: needs MindSpore's eager queues on every backend",
+        "without_queues: runs many eager ops, and is not about when they run",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    def is_left_out(item):
+    def is_on_another_backend(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         return any(isinstance(v, Target) and v not in (FALLBACK, BEST_CPU) for v in values)
 
+    left_out = set() if config.getoption("--all-turns") else out_of_turn(items)
     if config.getoption("--one-cpu-backend"):
-        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
-        items[:] = [item for item in items if not is_left_out(item)]
+        left_out.update(filter(is_on_another_backend, items))
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
+    yield  # pytest applies -k and -m, and orders the tests by their fixtures.
+    items.sort(key=runs_without_queues)
+
+
+@pytest.fixture(autouse=True)
+def queues(request):
+    if runs_without_queues(request.node):
+        turn_off_queues()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -10,6 +10,8 @@ from tests.fusion.converted_attention import KEPT, MASK, X
 from tests.fusion.edits import assert_alike, beside_dense
 from tests.numeric import exact, normal
 
+pytestmark = pytest.mark.without_queues
+
 
 def inputs(*shape):
     return normal(np.random.default_rng(1), shape)
@@ -49,6 +51,7 @@ def test_results_and_gradients_stay(mode, make, args, needs_example, tolerance):
         assert_alike(got, exact(want), tolerance)
 
 
+@pytest.mark.with_queues
 @pytest.mark.parametrize(
     ("make", "reason"),
     [

@@ -209,6 +209,7 @@ class Step(nn.Cell):
         return loss
 
 
+@pytest.mark.in_turns("mode")
 @pytest.mark.parametrize("in_one_pass", [True, False], ids=["FusedOptimizer", "LARS and EMA"])
 @pytest.mark.parametrize("name", CASES)
 def test_trains(name, in_one_pass, mode):

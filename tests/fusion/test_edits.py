@@ -39,12 +39,14 @@ CELLS = {
 }
 
 
+@pytest.mark.without_queues
 @pytest.mark.filterwarnings("ignore:.*original code")
 @pytest.mark.parametrize("name", CELLS)
 def test_random_edits(name):
     assert_twins_agree(CELLS[name], 5e-2 if name == "FromOnnx" else 2e-4)
 
 
+@pytest.mark.without_queues
 @pytest.mark.filterwarnings("ignore:.*original code")
 def test_random_edits_of_a_cell_that_needs_example_inputs():
     hidden = normal(np.random.default_rng(0), (3, 4, 12))

@@ -15,7 +15,7 @@ from tests.fusion.edits import assert_alike, assert_twins_agree, doubled
 from tests.numeric import assert_close, exact, normal
 
 # In one process, because mindone takes long to import.
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mindone")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mindone"), pytest.mark.without_queues]
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 50}
 WIDE = {**SIZES, "intermediate_size": 40}
@@ -124,6 +124,7 @@ def pytorchs(theirs, ours, batch):
     return [t.detach().numpy() for t in (loss_of(out), out.logits, *grads)]
 
 
+@pytest.mark.with_queues
 @pytest.mark.parametrize("name", KERNELS)
 def test_loss_logits_and_gradients(name):
     (ours, theirs), batch = twins(name), BATCHES.get(name, TEXT)
@@ -313,6 +314,7 @@ def test_random_edits():
     assert_twins_agree(bert_output)
 
 
+@pytest.mark.with_queues
 def test_the_report_names_the_cure(stand_ins):
     ours, _ = twins("LlamaForCausalLM")
     stand_ins.undo()
@@ -325,6 +327,7 @@ def test_the_report_names_the_cure(stand_ins):
     )
 
 
+@pytest.mark.with_queues
 def test_the_report_knows_that_bfloat16_will_fail():
     model, _ = twins("LlamaForCausalLM")
     assert "compute_dtype=ms.bfloat16" in msf.fuse(model.to(ms.bfloat16)).will_fail[""]

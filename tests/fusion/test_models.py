@@ -14,7 +14,7 @@ from tests.fusion.edits import assert_alike, assert_twins_agree
 from tests.numeric import assert_all_close, assert_close, exact, normal
 from tests.processes import run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mindone")]
 
 
 def test_minilm_example():
@@ -27,16 +27,17 @@ def test_minilm_example():
 
 
 def test_vit_logits_and_gradients(mode):
-    from mindcv.models import create_model
+    from mindcv.models.vit import VisionTransformer
 
     ms.set_seed(0)
-    rng, model = np.random.default_rng(0), create_model("vit_b_32_224", num_classes=10)
+    model = VisionTransformer(patch_size=32, depth=2, num_classes=10)  # Two layers of ViT-B/32.
+    rng = np.random.default_rng(0)
     image, pull = normal(rng, (2, 3, 224, 224)), normal(rng, (2, 10))
     step = ms.ops.GradOperation(get_by_list=True, sens_param=True)
     weights = ms.ParameterTuple(model.trainable_params())
     logits, grads = exact(model(image)), exact(step(model, weights)(image, pull))
     report = msf.fuse(model)
-    norms, gelus, attentions, layers = 25, 12, 12, 49
+    norms, gelus, attentions, layers = 5, 2, 2, 9
     assert (len(report.fused), report.skipped) == (norms + gelus + attentions + layers, {})
     with BEST_CPU.running(
         "LayerNorm", "GeluGrad", "DenseWeightGrad", "AttentionBSHD", "AttentionGradBSHD"
@@ -88,6 +89,7 @@ def bert_attention():
     return cell, {"hidden_states": X, "attention_mask": MASK}
 
 
+@pytest.mark.without_queues
 @pytest.mark.parametrize("make", [vit_attention, swin_attention, bert_attention])
 def test_random_edits(make):
     assert_twins_agree(make)

@@ -10,7 +10,7 @@ import mindspore_fused as msf
 from tests.backends import BEST_CPU
 from tests.processes import run
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mindone")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mindone"), pytest.mark.without_queues]
 
 LLAMA, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 BERT = "google-bert/bert-base-uncased"

@@ -139,6 +139,7 @@ class Layer(nn.Cell):
         return self.norm(x + self.attention(x, MASK))
 
 
+@pytest.mark.without_queues
 def test_a_deep_model_compiles_no_more_than_one_layer(monkeypatch):
     def compilations(layers):
         compiled = []

@@ -158,6 +158,7 @@ def test_dropout_is_applied_and_mentioned_once(mode):
     assert weights.max() == pytest.approx(2 / 40)
 
 
+@pytest.mark.in_turns("mode")
 @pytest.mark.parametrize("norm_first", [False, True])
 @pytest.mark.parametrize("activation", ["relu", "gelu", "tanh"])
 def test_layer_and_its_gradients_match_pytorch(route, mode, activation, norm_first):

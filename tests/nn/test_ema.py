@@ -87,6 +87,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.without_queues
 @pytest.mark.parametrize("settings", VARIANTS)
 def test_200_steps(mode, settings):
     ema, step = stepper(**settings)

@@ -13,6 +13,7 @@ from tests.backends import BEST_CPU, FALLBACK
 from tests.nn import optimizers as opt
 from tests.nn.optimizers import CASES
 from tests.numeric import assert_all_close, assert_close, exact, parameter, tensor
+from tests.turns import jit_or_graph
 
 DRIFT = 2e-5  # Of float32, over 200 steps.
 each_optimizer = pytest.mark.parametrize("name", CASES)
@@ -50,18 +51,21 @@ def test_200_steps(backend, name):
         assert_follows_float64(name, 200, ms.jit if backend is FALLBACK else lambda step: step)
 
 
+@jit_or_graph
 @each_optimizer
 def test_in_each_mode_with_a_weight_that_has_no_shadow(compiled, name):
     with BEST_CPU.running(CASES[name].kernel, CASES[name].kernel + "Ema"):
         assert_follows_float64(name, 8, compiled, ignore_names=["table"])
 
 
+@jit_or_graph
 @pytest.mark.parametrize("name", ["mint.AdamW", "LARS"])
 def test_each_binding_in_each_mode(binding, compiled, name):
     with binding.running(CASES[name].kernel, CASES[name].kernel + "Ema"):
         assert_follows_float64(name, 6, compiled, ignore_names=["weight"])
 
 
+@pytest.mark.without_queues
 @each_optimizer
 def test_eager_scalars_as_on_an_accelerator(name):
     """The stand-ins for GPUs and NPUs compute nothing in MindSpore's own ops, and this does."""
@@ -73,6 +77,7 @@ def _unadapted_lars(optimizer):
     return msf.nn.LARS(optimizer, lars_filter=lambda _: False)
 
 
+@jit_or_graph
 @pytest.mark.parametrize(
     ("wrap", "kernel"),
     [
@@ -121,6 +126,7 @@ PYTORCH = {"mint.AdamW": "AdamW", "mint.Adam": "Adam"}
 ON_CPU = [name for name in CASES if name not in (*PYTORCH, "Lamb")]  # The others have no kernel.
 
 
+@pytest.mark.without_queues
 @pytest.mark.parametrize("name", [*PYTORCH, *ON_CPU])
 def test_200_steps_of_the_twin(name):
     model, all_grads = opt.model(), opt.gradients(200)
@@ -225,6 +231,7 @@ def test_a_missing_gradient_is_refused(route):
         assert_all_close([a, b], [[-0.1], [-0.1]])
 
 
+@jit_or_graph
 @pytest.mark.parametrize("step", [1, 1000, 123_457])
 def test_bias_corrections_keep_their_precision(binding, compiled, step):
     """In float32, 1 - 0.999999 is 1.3% off."""
@@ -253,6 +260,7 @@ def test_0d_and_infinite_weights(backend):
         assert_all_close([model.b, *ema.ema_params], [0.5, 0.75, [-np.inf]])
 
 
+@jit_or_graph
 @pytest.mark.parametrize("buffers", ["average", "copy", "ignore"])
 def test_the_ema_is_as_if_updated_after_the_step(compiled, buffers):
     def run(is_folded):
@@ -281,6 +289,7 @@ class Halving(nn.Cell):
         return 0.5 ** step.astype(ms.float32)
 
 
+@jit_or_graph
 @pytest.mark.parametrize("name", ["AdamWeightDecay", "Lamb", "LARS"])
 def test_mindspores_schedules(compiled, name):
     model, rates = opt.model(), [0.1, 0.02, 0.3]
@@ -297,6 +306,7 @@ def test_mindspores_schedules(compiled, name):
     assert_all_close(model.trainable_params(), want.weights)
 
 
+@jit_or_graph
 @pytest.mark.parametrize("name", ["mint.AdamW", "Adam", "LARS"])
 def test_cosine_schedules_reach_a_compiled_step(compiled, name):
     model = opt.model()

@@ -110,6 +110,7 @@ def check_trajectory(backend, variant, steps):
     assert lars.global_step == steps
 
 
+@pytest.mark.without_queues
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_200_steps(mode, variant):
     check_trajectory(BEST_CPU, variant, STEPS)

@@ -16,6 +16,7 @@ from mindspore_fused._catalog import OPS
 from mindspore_fused.benchmark import workloads
 from mindspore_fused.benchmark.mindspore_sides import _arranged
 from tests.numeric import ARITHMETIC, ROUNDING, assert_all_close, exact, parameter, tensor
+from tests.turns import jit_or_graph
 
 STEP = 1e-6
 # The meaning does not round as `compute_dtype` does. The ops' own tests hold them to that rounding.
@@ -75,6 +76,7 @@ def as_function(workload, count):
     return function
 
 
+@jit_or_graph
 @each(WORKLOADS.values())
 def test_values_and_gradients(route, compiled, name):
     workload = WORKLOADS[name]

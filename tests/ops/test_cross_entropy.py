@@ -12,6 +12,7 @@ from mindspore_fused._catalog.cross_entropy import REDUCTIONS, Rows, cross_entro
 from tests.backends import BEST_CPU, CUDA, FALLBACK
 from tests.numeric import FLOATS, assert_all_close, assert_close, exact, gradients, normal, tensor
 from tests.processes import python
+from tests.turns import jit_or_graph
 
 INF = math.inf
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -176,6 +177,7 @@ def test_under_mixed_precision(route, mode):
         assert_close(loss, math.log(70000))
 
 
+@pytest.mark.without_queues
 @pytest.mark.parametrize("shape", [(5,), (3, 5), (3, 5, 2), (3, 5, 2, 4), (2, 5, 1, 3, 2)], ids=str)
 @pytest.mark.parametrize("kind", ["labels", "labels with an axis", "probabilities"])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -192,6 +194,7 @@ def test_every_rank_as_stock(route, shape, kind, reduction):
         assert_all_close(got, exact(want), arithmetic=2e-5)  # Stock's exp is exact only to 5e-6.
 
 
+@jit_or_graph
 @pytest.mark.parametrize(
     "target", [labels([1, -100, 4]), tensor(np.eye(3, 5))], ids=["labels", "probabilities"]
 )

@@ -106,6 +106,7 @@ UPDATES = [
 ]
 
 
+@pytest.mark.with_queues
 @pytest.mark.parametrize(("error", "named", "call"), UPDATES)
 def test_updates_write_nothing(route, error, named, call):
     state = [parameter(np.full(4, i)) for i in range(4)]

@@ -20,6 +20,7 @@ from tests.numeric import (
     parameter,
     tensor,
 )
+from tests.turns import jit_or_graph
 
 BLOCK_KERNELS = (
     "LayerNorm",
@@ -98,6 +99,7 @@ def test_block(backend, compiled):
         check_block(compiled(fresh(block_and_gradients)), 2, 5)
 
 
+@jit_or_graph
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 def test_block_in_16_bits(binding, compiled, dtype):
     with running_block(binding):

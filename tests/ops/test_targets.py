@@ -59,6 +59,7 @@ def assert_refused(update, second, cause):
     assert np.all(np.array(exact([first, second])) == 2)
 
 
+@pytest.mark.with_queues
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("view", VIEWS)
 def test_views(backend, update, view):
@@ -81,6 +82,7 @@ def test_a_reshaped_parameter_is_found_off_the_cpu_too():
     assert_close(plain, [1, 2])
 
 
+@pytest.mark.with_queues
 @pytest.mark.parametrize("update", UPDATES)
 def test_read_only_memory(backend, update, tmp_path):
     with backend.selected():

@@ -77,6 +77,7 @@ def test_mindspore_keeps_a_graph_for_each_number():
     assert traffic.waits >= STEPS // 4
 
 
+@pytest.mark.without_queues
 def test_ema_update():
     shadow, params = weights(), [weights(), weights()]
     want, sources = exact(shadow), exact(params)
@@ -86,6 +87,7 @@ def test_ema_update():
     assert_close(shadow, want)
 
 
+@pytest.mark.without_queues
 def test_lars_update():
     w, v, grad = weights(), weights(), normal(RNG, 40)
     want, g = exact([w, v]), exact(grad)
@@ -99,6 +101,7 @@ def test_lars_update():
     assert_close(w, want[0], arithmetic=DRIFT)
 
 
+@pytest.mark.without_queues
 def test_accumulating_and_noising():
     total, grad, key = weights(), normal(RNG, 40), tensor([1, 2], ms.int32)
     want, z = exact(total), normals((1, 2), (1, 2), 0, 0, 40)
@@ -114,6 +117,7 @@ def test_accumulating_and_noising():
     assert_close(total, want)
 
 
+@pytest.mark.without_queues
 def test_clipping():
     x, last = normal(RNG, 40), SimpleNamespace()
 
@@ -135,6 +139,7 @@ def test_settings_of_differentiable_ops():
     assert_never_waits(step, "AttentionBHSD", "LayerNormGrad")
 
 
+@pytest.mark.without_queues
 def test_ema_with_a_schedule():
     model = nn.Dense(8, 5, has_bias=False)
     ema = msf.nn.EMA(model, 0.5, update_after_step=None, update_every=2, warmup=None)
@@ -153,6 +158,7 @@ def test_ema_with_a_schedule():
     assert ema.step.asnumpy() == WARM_UP + STEPS
 
 
+@pytest.mark.without_queues
 def test_lars_with_schedules():
     w, grad = weights(), normal(RNG, 40)
     want, g = (exact(w), 0), exact(grad)
@@ -200,6 +206,7 @@ def test_lars_over_any_fused_optimizer(name):
     assert_never_waits(lambda _: lars(grads), "LarsUpdate")
 
 
+@pytest.mark.without_queues
 @pytest.mark.parametrize("name", optimizers.CASES)
 def test_fused_optimizer_with_all_that_it_can_do(name):
     fused = optimizers.in_full(name, optimizers.model(), ignore_names=["bias"])
@@ -274,6 +281,7 @@ def test_ema_callback():
     assert_never_waits(step, "EmaUpdate")
 
 
+@pytest.mark.without_queues
 def test_fallbacks_keep_no_memory():
     """They do wait, as every eager `+` does there. A kept graph would hold device memory."""
     a, b, grad = weights(), weights(), normal(RNG, 40)
