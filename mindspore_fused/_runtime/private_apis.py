@@ -18,7 +18,7 @@ def _find(path: str) -> Any:
         ) from error
 
 
-# Says whether autograd is recording, and suspends amp for an eager call.
+# Says whether autograd is recording, suspends amp for an eager call, and waits for any device.
 pynative_executor = _find("nn.cell:_pynative_executor")
 NO_MIXED_PRECISION = _find("_c_expression:MixedPrecisionType.NOTSET")
 
@@ -78,3 +78,7 @@ graph_names_by_cell = _find("nn.cell:cells_compile_cache")
 # For `fuse`. The public `export` would write every weight to a file.
 graph_as_bytes = _find("nn.cell:_cell_graph_executor._get_func_graph_proto")
 ModelProto = _find("train.mind_ir_pb2:ModelProto")
+
+# For `profile`. The public profiler logs, parses in other processes, and keeps its settings.
+DeviceProfiler = _find("_c_expression:Profiler")
+ProfilerInterface = _find("profiler.profiler_interface:ProfilerInterface")
