@@ -6,7 +6,6 @@ The tensors are ResNet-18's. The model's own passes and the optimizer are left o
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,8 @@ import mindspore_fused as msf
 from mindspore_fused._catalog._op import list_shapes
 from mindspore_fused._catalog.accumulate import CLIP_NORM, accumulated, stock_accumulate
 from mindspore_fused._runtime import machine
-from mindspore_fused.benchmark.timing import MODES, take_turn
+from mindspore_fused.benchmark.contest import MODES
+from mindspore_fused.benchmark.timing import take_turn, timer
 from mindspore_fused.ops._noise import add_noise
 
 MICRO_BATCHES = 16
@@ -71,17 +71,15 @@ class Side:
             map(ms.jit, (add, finish)) if mode == "compiled" else (add, finish)
         )
 
-    def seconds_per_step(self) -> float:
-        start = time.perf_counter()
+    def step(self) -> None:
         for _ in range(MICRO_BATCHES):
             self._add()
         self._finish().asnumpy()
-        return time.perf_counter() - start
 
 
 def check(side: Side, gradient: Sequence[np.ndarray]) -> None:
     """The first step must leave the clipped gradient, and noise of the right size."""
-    side.seconds_per_step()
+    side.step()
     wide = [g.astype(np.float64) for g in gradient]
     clipped = accumulated(list(map(np.zeros_like, wide)), wide, CLIP_NORM)
     left = np.concatenate([(s.asnumpy() - c).ravel() for s, c in zip(side.sums, clipped)])
@@ -99,7 +97,7 @@ def main() -> None:
     sides = [Side(kind, mode, gradient) for kind in KINDS for mode in MODES]
     for side in sides:
         check(side, gradient)
-    turns = [[take_turn(side.seconds_per_step) for side in sides] for _ in range(rounds)]
+    turns = [[take_turn(timer(side.step)) for side in sides] for _ in range(rounds)]
     seconds = dict(zip([side.name for side in sides], np.array(turns).T))
     stock = min((seconds[f"stock {mode}"] for mode in MODES), key=np.median)
     values = sum(g.size for g in gradient)

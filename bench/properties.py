@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import statistics
-import time
 from dataclasses import replace
 from functools import partial
-from typing import Any, Callable
 
 import mindspore as ms
 import numpy as np
@@ -15,10 +13,11 @@ import mindspore_fused as msf
 from mindspore_fused._catalog import OPS
 from mindspore_fused._runtime import devices
 from mindspore_fused.benchmark import timing
+from mindspore_fused.benchmark.contest import CALLS, Contest
 from mindspore_fused.benchmark.mindspore_sides import MindSporeSide
 from mindspore_fused.benchmark.workloads import STANDARD, Workload
 
-Side = Callable[[], float]
+Side = timing.Timer
 
 
 def compare(name: str, a: Side, b: Side) -> None:
@@ -28,16 +27,10 @@ def compare(name: str, a: Side, b: Side) -> None:
 
 
 def side(workload: Workload, name: str = "fused compiled") -> Side:
-    checked = timing.Contest(workload).checked_side(name)
+    checked = Contest(workload).checked_side(name)
     if isinstance(checked, str):
         raise SystemExit(f"{workload.name}, {name}: {checked}")
     return checked.seconds_per_call
-
-
-def timed(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def of_size(op: str, values: int) -> Workload:
@@ -57,14 +50,14 @@ def eager_ema() -> None:
             shadow.set_data(ms.Tensor(0.999 * shadow.asnumpy() + 0.001 * param.asnumpy()))
 
     ours = partial(msf.ops.ema_update, shadows, params, 0.999)
-    compare("1,000 tensors of 1,024", partial(timed, numpy_loop), partial(timed, ours))
+    compare("1,000 tensors of 1,024", timing.timer(numpy_loop), timing.timer(ours))
 
 
-def on_threads(threads: int, run: Side) -> float:
+def on_threads(threads: int, run: Side, count: int) -> float:
     library = devices.backend_for("CPU").library  # type: ignore[union-attr]
     library.SetThreadCount(threads)
     try:
-        return run()
+        return run(count)
     finally:
         library.SetThreadCount(0)
 
@@ -75,7 +68,7 @@ def with_tiny_gradients(workload: Workload) -> Side:
         inputs[1:] = [[t * np.float32(1e-40) for t in tensors] for tensors in inputs[1:]]
     else:
         inputs[-1] = inputs[-1] * np.float32(1e-40)
-    return MindSporeSide("auto", True, workload, [inputs] * timing.CALLS).seconds_per_call
+    return MindSporeSide("auto", True, workload, [inputs] * CALLS).seconds_per_call
 
 
 def main() -> None:

@@ -2,19 +2,22 @@
 
 import pytest
 
-from mindspore_fused.benchmark import timing, workloads
+from mindspore_fused.benchmark.contest import Contest
+
+SIDES = ["fused compiled", "fused eager", "stock compiled", "stock eager", "pytorch"]
 
 
-@pytest.fixture(scope="module", params=workloads.STANDARD, ids=lambda workload: workload.name)
+@pytest.fixture(scope="module")
 def contest(request):
-    return timing.Contest(request.param)
+    return Contest(request.param)
 
 
-@pytest.mark.parametrize("name", ["fused compiled", "stock compiled", "stock eager", "pytorch"])
-def test_op(benchmark, contest, name, torch_side):
+@pytest.mark.parametrize("name", SIDES)
+def test_op(benchmark, contest, name, torch_side, pytestconfig):
     if not contest.has(name):
         pytest.skip("the op names no such rival")
     side = contest.checked_side(name, torch_side)
     assert not isinstance(side, str), side
     benchmark.group = contest.workload.name
-    benchmark.pedantic(side.seconds_per_call, rounds=7, warmup_rounds=1)
+    rounds = pytestconfig.getoption("--rounds")
+    benchmark.pedantic(side.seconds_per_call, (1,), rounds=rounds, warmup_rounds=int(rounds > 1))

@@ -21,7 +21,8 @@ from mindspore_fused._runtime import (
 )
 from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.choice import policy
-from mindspore_fused.benchmark import timing, workloads
+from mindspore_fused.benchmark import workloads
+from mindspore_fused.benchmark.contest import MODES, Contest
 from mindspore_fused.benchmark.workloads import Workload
 
 
@@ -63,9 +64,9 @@ def _calls_of_op(backend: Backend | None, workload: Workload) -> Iterator[Row]:
         names = [kernel.name for kernel in _kernels(workload)]
         return {n: backend.launches(n) if backend and backend.has(n) else 0 for n in names}
 
-    contest = timing.Contest(workload, calls=1)
+    contest = Contest(workload, calls=1)
     kinds = ["fallback"] if policy() == "fallback" else filter(contest.has, ["fused", "vendor"])
-    for kind, mode in product(kinds, reversed(timing.MODES)):
+    for kind, mode in product(kinds, reversed(MODES)):
         name, route = f"{workload.name}, {mode}", contest.route(contest.policy(kind))
         if reason := _why_beyond_mindspore(workload, route, mode):
             print(f"{name}: skipped. {reason}")

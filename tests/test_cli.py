@@ -1,17 +1,13 @@
-import json
 import re
 import sys
-from dataclasses import replace
 
 import mindspore as ms
-import numpy as np
 import pytest
 
 from mindspore_fused import _check, cli
-from mindspore_fused._catalog import OPS
 from mindspore_fused._runtime import devices, dispatch, is_eager
 from mindspore_fused._runtime.libraries import Unavailable
-from mindspore_fused.benchmark import torch_side, workloads
+from mindspore_fused.benchmark import workloads
 from mindspore_fused.ops import _gelu
 from tests.backends import ASCEND, BEST_CPU, CUDA
 from tests.processes import run
@@ -96,54 +92,3 @@ def wrong_gelu(monkeypatch):
 def test_check_fails_on_a_wrong_result(wrong_gelu, few_checks, capsys):
     assert cli.main(["check"]) == 1
     assert "off by" in capsys.readouterr().out
-
-
-def test_bench_does_not_time_a_wrong_result(wrong_gelu, capsys):
-    options = ["--ops", "gelu", "--shapes", "64", "--modes", "eager", "--against", "stock"]
-    assert cli.main(["bench", *options, "--rounds", "1"]) == 1
-    assert "fails" in capsys.readouterr().out
-
-
-def test_bench(tmp_path, capsys):
-    report, chart = tmp_path / "report.json", tmp_path / "chart.png"
-    options = ["--ops", "ema_update", "layer_norm", "--shapes", "4x64", "--rounds", "2"]
-    assert cli.main(["bench", *options, "--json", str(report), "--plot", str(chart)]) == 0
-    results = json.loads(report.read_text())["results"]
-    assert [r["name"] for r in results] == [
-        "ema_update 4x64",
-        "layer_norm 4x64",
-        "layer_norm 4x64 +backward",
-    ]
-    for result in results:
-        assert np.shape(list(result["seconds"].values())) == (6 + torch_side.is_installed(), 2)
-    assert chart.read_bytes().startswith(b"\x89PNG")
-    assert "GB/s" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_rivals_compute_the_same(op, tmp_path):
-    shape = "x".join(str(min(size, 8)) for size in OPS[op].cases.quick[0].shape)
-    options = ["--ops", op, "--shapes", shape, "--causal", "--against", "stock", "pytorch"]
-    assert cli.main(["bench", *options, "--rounds", "1", "--json", str(tmp_path / "r.json")]) == 0
-    results = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert {len(result["faults"]) for result in results} == {0}
-
-
-def test_op_without_rivals(monkeypatch, capsys):
-    monkeypatch.setitem(OPS, "gelu", replace(OPS["gelu"], stock=None, pytorch=None))
-    assert cli.main(["bench", "--ops", "gelu", "--shapes", "8", "--rounds", "1"]) == 0
-    assert "fails" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--json", "missing/report.json"], "folder that exists"),
-        (["--plot", "chart.txt"], "--plot writes"),
-        (["--ops", "attention", "--shapes", "4x4"], "cannot take the shape"),
-        (["--load", __file__], "is not JSON"),
-    ],
-)
-def test_bad_options(options, message, capsys):
-    assert cli.main(["bench", *options]) == 2
-    assert message in capsys.readouterr().err

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_device import TorchDevice
 
 from mindspore_fused._catalog import SAMPLES, step
-from mindspore_fused._catalog._op import Size, Work, list_shapes, passes_over_memory
+from mindspore_fused._catalog._op import Size, list_shapes, passes_over_memory
 from mindspore_fused._catalog._sample import Sample
 from mindspore_fused._catalog.attention import KERNELS
 from mindspore_fused._catalog.global_norm import GLOBAL_NORM
@@ -55,25 +55,6 @@ class AttentionWith(Workload):
             return plain.but(mask=True, mask_shape=(batch, 1, 1, length))
         kernels = KERNELS["BHSD"] if self.extra == "learned bias" else plain.kernels
         return plain.but(*kernels, bias=True, bias_shape=(1, heads, length, length))
-
-
-@dataclass(frozen=True)
-class GroupedDecoding(Workload):
-    """Several query heads share each key head."""
-
-    group: int = 4
-
-    @property
-    def name(self) -> str:
-        return f"{super().name} in groups of {self.group}"
-
-    @property
-    def sample(self) -> Sample:
-        return super().sample.but(key_heads=self.shape[1] // self.group)
-
-    def work(self) -> Work:
-        amount, unit = super().work()
-        return amount / self.group, unit
 
 
 class Row(NamedTuple):
@@ -123,8 +104,6 @@ def _their_calls(workload: Workload, named: dict[str, Any]) -> list[Call]:
         added = ~named["mask"][0] if workload.extra == "mask" else tensors.pop()
         function = partial(rival, *tensors, attn_mask=added)
         tensors += [added] * (workload.extra == "learned bias")
-    elif isinstance(workload, GroupedDecoding):
-        function = partial(rival, *tensors, enable_gqa=True)
     else:
         function = partial(rival, *tensors)
     if len(workload.sample.kernels) == 1:
@@ -212,7 +191,7 @@ def _workloads() -> Iterator[Workload]:
         yield Workload("attention", (batch, 12, length, 64))
     for batch, keys in ((1, 4096), (16, 4096), (1, 32768)):
         yield Workload("attention", (batch, 32, 1, keys, 128))
-    yield GroupedDecoding("attention", (16, 32, 1, 4096, 128))
+    yield Workload("attention", (16, 32, 1, 4096, 128), key_heads=8)
     for extra in ("mask", "bias", "learned bias"):
         for batch, length in ((32, 512), (4, 2048)):
             yield AttentionWith("attention", (batch, 12, length, 64), extra=extra)
@@ -226,8 +205,9 @@ def cases(device: TorchDevice, ops: Sequence[str], dtypes: Sequence[str]) -> lis
     for case in _workloads():
         tiny = tuple(min(size, 8) for size in case.declared.cases.quick[0].shape)
         for dtype in dtypes:
-            shape = case.shape if device.name == "cuda" else tiny
-            workload = replace(case, shape=shape, dtype=dtype)
+            workload = replace(case, dtype=dtype)
+            if device.name != "cuda":
+                workload = replace(workload, shape=tiny, key_heads=case.key_heads and 2)
             sample = workload.sample
             if workload.forward in kernels and is_accepted(device.entry_points, sample, dtype):
                 found[workload.name] = workload

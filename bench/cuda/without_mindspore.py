@@ -1,4 +1,4 @@
-"""Importing this lets the package's NumPy-only modules load without its __init__.py."""
+"""Importing this lets the package's NumPy-only modules load without their __init__.py."""
 
 import sys
 import types
@@ -6,5 +6,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 
-package = sys.modules["mindspore_fused"] = types.ModuleType("mindspore_fused")
-package.__path__ = [str(ROOT / "mindspore_fused")]
+for name in ("mindspore_fused", "mindspore_fused.benchmark"):
+    package = sys.modules[name] = types.ModuleType(name)
+    package.__path__ = [str(ROOT.joinpath(*name.split(".")))]

@@ -32,6 +32,8 @@ class Cases:
     quick: Sequence[Case]
     on_gpu: Sequence[Case]
     checks: Sequence[Case]  # Small and ragged. Together they set every argument that has a default.
+    axes: str = "up to 8 axes, such as ROWSxCOLUMNS"  # How `bench --shapes` reads a shape.
+    width_multiple: int = 1  # Of the last axis.
 
 
 def list_shapes(size: Size) -> list[Shape]:
@@ -43,7 +45,8 @@ def list_shapes(size: Size) -> list[Shape]:
 def list_cases(*options: Options) -> Cases:
     """For an op on lists. `check` tries it plain, and with each of `options`."""
     checks = [Case((5, 33001)), *(Case((3, 1001), chosen) for chosen in options)]
-    return Cases((0, 2), [Case(())], [Case((16, 65536))], [Case(()), Case("bert-large")], checks)
+    timed = [Case(())], [Case((16, 65536))], [Case(()), Case("bert-large")]
+    return Cases((0, 2), *timed, checks, axes="TENSORSxVALUES")
 
 
 def row_cases(standard: Sequence[Shape], *options: Options) -> Cases:

@@ -290,6 +290,7 @@ def _sample(
     scale: float | None = None,
     layout: str = "BHSD",
     compute_dtype: str | None = None,
+    key_heads: int | None = None,
     **given: Any,
 ) -> Sample:
     """`shape` is that of all three tensors, or (batch, heads, queries, keys, head size)."""
@@ -297,7 +298,8 @@ def _sample(
         shape = tuple(shape[layout.index(axis)] for axis in "BHSSD")
     batch, heads, queries, keys, size = shape
     given |= {"scale": scale, "batch": batch, "is_narrow": compute_dtype is not None}
-    return _call(layout, size, (queries, keys), CAUSAL[causal], heads=(heads, heads), **given)
+    given["heads"] = heads, key_heads or heads
+    return _call(layout, size, (queries, keys), CAUSAL[causal], **given)
 
 
 def _work(
@@ -305,44 +307,61 @@ def _work(
     item_size: int,
     with_backward: bool,
     size: Shape,
-    causal: bool = False,
+    causal: bool | str = False,
     layout: str = "BHSD",
+    key_heads: int | None = None,
     **_: Any,
 ) -> Work:
-    """Two products forward and five backward, of which a causal mask spares half.
+    """Two products forward and five backward, of which a causal mask spares a triangle.
 
     Decoding is bound by reading keys and values, and backward by that and writing their gradients.
     """
     (query,) = shapes
-    queries = query[layout.index("S")]
+    heads, queries = (query[layout.index(axis)] for axis in "HS")
     keys = size[3] if len(size) == 5 else queries
     if is_decoding(queries, keys):
-        return (6 if with_backward else 2) * math.prod(
-            query
-        ) / queries * keys * item_size / 1e9, "GB"
-    products = (7 if with_backward else 2) / (2 if causal else 1)
+        key_bytes = math.prod(query) / (heads * queries) * (key_heads or heads) * keys * item_size
+        return (6 if with_backward else 2) * key_bytes / 1e9, "GB"
+    spared = min(queries, keys) / max(queries, keys) / 2 if causal else 0
+    products = (7 if with_backward else 2) * (1 - spared)
     return 2 * products * math.prod(query) * keys / 1e9, "GFLOP"
 
 
-def _stock(ms: Any, causal: bool = False) -> Callable[..., Any]:
+def _stock(ms: Any, causal: bool | str = False) -> Callable[..., Any]:
     times, times_transposed = ms.ops.BatchMatMul(), ms.ops.BatchMatMul(transpose_b=True)
-    softmax, triu, full = ms.ops.softmax, ms.ops.triu, ms.ops.full
+    softmax, triu, full, tile = ms.ops.softmax, ms.ops.triu, ms.ops.full, ms.ops.tile
 
     def attention(q: Any, k: Any, v: Any) -> Any:
-        scores = times_transposed(q * q.shape[-1] ** -0.5, k)
-        if causal:
-            scores = scores + triu(full(scores.shape[-2:], -1e4, dtype=q.dtype), 1)
-        return times(softmax(scores, -1), v)
+        batch, heads, queries, size = q.shape
+        _, key_heads, keys, _ = k.shape
+        group = heads // key_heads
+        # The heads of a group become more queries, so that no key is copied.
+        rows = q if group == 1 else q.reshape(batch, key_heads, group * queries, size)
+        scores = times_transposed(rows * size**-0.5, k)
+        cached = keys - queries if causal == "bottom_right" else 0
+        if causal and cached + 1 < keys:
+            blocked = triu(full((queries, keys), -1e4, dtype=q.dtype), cached + 1)
+            scores = scores + (blocked if group == 1 else tile(blocked, (group, 1)))
+        out = times(softmax(scores, -1), v)
+        return out if group == 1 else out.reshape(q.shape)
 
     return attention
 
 
-def _pytorch(torch: Any, causal: bool = False) -> Callable[..., Any]:
-    return partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+def _pytorch(torch: Any, causal: bool | str = False) -> Callable[..., Any]:
+    def attention(q: Any, k: Any, v: Any, **given: Any) -> Any:
+        queries, keys = q.shape[2], k.shape[2]
+        if causal == "bottom_right" and queries > 1:  # Its own flag means the top left.
+            given["attn_mask"] = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        given |= {"is_causal": CAUSAL[causal] == TOP_LEFT, "enable_gqa": q.shape[1] != k.shape[1]}
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, **given)
+
+    return attention
 
 
 _CASES = Cases(
     ranks=(4, 5),
+    axes="BATCHxHEADSxTOKENSxSIZE or BATCHxHEADSxQUERIESxKEYSxSIZE",
     standard=[
         Case((2, 12, 448, 64)),
         Case((1, 64, 512, 64)),

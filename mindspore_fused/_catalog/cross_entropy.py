@@ -195,6 +195,7 @@ def _pytorch(torch: Any) -> Callable[..., Any]:
 
 _CASES = Cases(
     ranks=(2,),
+    axes="ROWSxCLASSES",
     standard=[Case((512, 50257)), Case((256, 1000))],
     quick=[Case((64, 8000))],
     on_gpu=[Case((4096, 50257))],

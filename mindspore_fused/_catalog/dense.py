@@ -181,6 +181,7 @@ def _pytorch(torch: Any) -> Any:
 
 _CASES = Cases(
     ranks=(3,),
+    axes="ROWSxINPUTSxOUTPUTS",
     standard=[Case((896, 768, 3072)), Case((32, 768, 3072)), Case((1, 4096, 4096))],
     quick=[Case((256, 256, 512))],
     on_gpu=[],

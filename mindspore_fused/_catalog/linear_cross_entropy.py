@@ -150,6 +150,7 @@ def _pytorch(torch: Any, **_: None) -> Callable[..., Any]:
 
 _CASES = Cases(
     ranks=(3,),
+    axes="ROWSxINPUTSxCLASSES",
     standard=[Case((512, 576, 49152), {"bias": None})],
     quick=[Case((64, 64, 2000))],
     on_gpu=[],

@@ -119,6 +119,8 @@ OPS = [
         passes_over_memory(2, backward=4),  # Two of these are for the tables' gradients.
         Cases(
             ranks=(4,),
+            axes="BATCHxTOKENSxHEADSxSIZE, with an even size",
+            width_multiple=2,
             standard=[Case((4, 512, 12, 128))],
             quick=[Case((2, 256, 9, 64))],
             on_gpu=[Case((4, 4096, 32, 128))],

@@ -17,6 +17,7 @@ from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.choice import policy
 from mindspore_fused._runtime.cpu_quota import cpu_quota
 from mindspore_fused._runtime.libraries import Unavailable
+from mindspore_fused._runtime.private_apis import pynative_executor
 
 
 def backend_in_use() -> Backend | None:
@@ -24,9 +25,14 @@ def backend_in_use() -> Backend | None:
     return found if isinstance(found, Backend) and policy() != "fallback" else None
 
 
-def _processor() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return model[1] if model else platform.machine()
+def _processor() -> dict[str, str]:
+    """A virtual machine gives several generations one name, so their numbers go with it."""
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    numbers = ("cpu family", "model", "CPU implementer", "CPU part")  # On x86, and on Arm.
+    return {
+        "processor": facts.get("model name", platform.machine()),
+        "processor_model": ", ".join(f"{name} {facts[name]}" for name in numbers if name in facts),
+    }
 
 
 def _version() -> str:
@@ -43,7 +49,7 @@ def describe() -> dict[str, str]:
         "mindspore": ms.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),
-        "processor": _processor(),
+        **_processor(),
         "threads": str(settings.thread_count() or min(cpus, cpu_quota() or cpus)),
         "device": devices.current_device(),
         "backend": backend.name if backend else "fallback",
@@ -71,6 +77,11 @@ def multiply_adds() -> int:
     """Keeps the CPU's vector units busy for some milliseconds, and returns the FLOPs."""
     backend = devices.backend_for("CPU")
     return backend.multiply_adds() if isinstance(backend, cpu.CpuBackend) else 0
+
+
+def wait() -> None:
+    """Returns once MindSpore's queues and the device have finished all that was launched."""
+    pynative_executor.sync()
 
 
 def launches() -> int:

@@ -1,1 +1,6 @@
-"""Workloads, timing and reports, for the command line and for bench/. Not a public API."""
+"""Times callables beside each other, and shows where a call spends its time."""
+
+from mindspore_fused.benchmark._compare import compare
+from mindspore_fused.benchmark._profile import profile
+
+__all__ = ["compare", "profile"]

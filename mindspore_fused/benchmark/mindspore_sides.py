@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -11,9 +12,11 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn
 
-import mindspore_fused as msf
+from mindspore_fused import ops
+from mindspore_fused._runtime import explain, use_backend
 from mindspore_fused._runtime.choice import Explanation
 from mindspore_fused._runtime.private_apis import Grad
+from mindspore_fused.benchmark import timing
 from mindspore_fused.benchmark.workloads import Workload
 
 _value_and_grads = Grad(get_all=True, sens_param=True, get_value=True)
@@ -32,7 +35,7 @@ def _arranged(workload: Workload, function: Callable[..., Any]) -> Callable[...,
     if "key_lengths" in settings:  # And has no Tensors.
         settings["key_lengths"] = Tensor(settings["key_lengths"], ms.int32)
     settings |= {k: Tensor(v) for k, v in settings.items() if isinstance(v, np.ndarray)}
-    bound = inspect.signature(getattr(msf.ops, workload.op)).bind(**places, **settings)
+    bound = inspect.signature(getattr(ops, workload.op)).bind(**places, **settings)
     # By position, because a graph cannot make keywords of names that it reads from a list.
     bound.apply_defaults()
     keywords = {name: value for name, value in bound.kwargs.items() if name in settings}
@@ -105,8 +108,8 @@ def explanation(workload: Workload) -> Explanation:
         tensors: Any = _parameters(workload, inputs)
     else:
         tensors = [_tensor(workload.dtype, values) for values in inputs]
-    explain = partial(msf.explain, getattr(msf.ops, workload.op))
-    found: Explanation = _arranged(workload, explain)(*tensors)
+    explained = partial(explain, getattr(ops, workload.op))
+    found: Explanation = _arranged(workload, explained)(*tensors)
     return found
 
 
@@ -129,23 +132,24 @@ class MindSporeSide:
             assert workload.declared.stock is not None
             function = workload.declared.stock(ms, **workload.options)
         else:
-            function = _arranged(workload, getattr(msf.ops, workload.op))
-        self._cell = _Calls(_OneCall(function, not has_lists), workload, self._calls, updated)
+            function = _arranged(workload, getattr(ops, workload.op))
+        self._cell: Any = _Calls(_OneCall(function, not has_lists), workload, self._calls, updated)
 
-    def _run(self) -> tuple[float, list[np.ndarray]]:
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
         before = ms.get_context("mode")
         ms.set_context(mode=self._mode)
         try:
-            with msf.use_backend(self._policy):
-                start = time.perf_counter()
-                arrays = [[t.asnumpy() for t in result] for result in self._cell(*self._args)]
-                return time.perf_counter() - start, arrays[0]
+            with use_backend(self._policy):
+                yield
         finally:
             ms.set_context(mode=before)
 
     def first_results(self) -> list[np.ndarray]:
-        arrays = self._run()[1]
-        return [a.astype(np.float32) for a in [t.asnumpy() for t in self._targets] or arrays]
+        with self._selected():
+            results = [[t.asnumpy() for t in result] for result in self._cell(*self._args)]
+        return [a.astype(np.float32) for a in [t.asnumpy() for t in self._targets] or results[0]]
 
-    def seconds_per_call(self) -> float:
-        return self._run()[0] / self._calls
+    def seconds_per_call(self, count: int) -> float:
+        with self._selected():
+            return timing.timer(partial(self._cell, *self._args))(count) / self._calls

@@ -1,103 +1,88 @@
-"""Checks each side of a workload, then times the sides in turn."""
+"""Times sides in turn, and notes how busy the machine was. Every benchmark here goes through it."""
 
 from __future__ import annotations
 
+import math
+import os
 import time
 import timeit
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
-from typing import Any, Callable, Protocol
+from contextlib import suppress
+from typing import Any, Callable
 
+import msgspec
 import numpy as np
+import psutil
 
-from mindspore_fused._runtime import machine, use_backend
-from mindspore_fused.benchmark.mindspore_sides import MindSporeSide, explanation
-from mindspore_fused.benchmark.torch_side import TorchSide
-from mindspore_fused.benchmark.workloads import Workload
+from mindspore_fused._runtime import machine
+from mindspore_fused.benchmark.results import Case, Result
 
-CALLS = 4  # In one graph, each on inputs of its own.
-KINDS = {"fused": "auto", "vendor": "auto", "fallback": "fallback", "stock": "stock"}
-MODES = ("compiled", "eager")
+ROUNDS = 11
 
+# Makes so many calls in a row, waits for them, and returns the seconds of one.
+Timer = Callable[[int], float]
 
-class Side(Protocol):
-    def first_results(self) -> list[np.ndarray]: ...
-    def seconds_per_call(self) -> float: ...
-
-
-class Contest:
-    """One workload's inputs and right results. A side is "pytorch" or "<kind> <mode>"."""
-
-    def __init__(self, workload: Workload, calls: int = CALLS) -> None:
-        self.workload = workload
-        distinct = 1 if workload.forward.is_update else calls
-        self._sets = [workload.inputs(seed) for seed in range(distinct)] * (calls // distinct)
-        self._expected = workload.expected(self._sets[0], calls)
-        self._routes: dict[str, str] = {}
-
-    def route(self, policy: str) -> str:
-        """What the workload runs on: "kernel", "vendor" or "fallback"."""
-        if policy not in self._routes:
-            with use_backend(policy):
-                chosen = explanation(self.workload).backend
-            self._routes[policy] = chosen if chosen in ("vendor", "fallback") else "kernel"
-        return self._routes[policy]
-
-    def policy(self, kind: str) -> str:
-        """The fused side is ours, also where "auto" would take a vendor's op."""
-        return "native" if kind == "fused" and self.route("auto") == "vendor" else KINDS[kind]
-
-    def checked_side(self, name: str, torch: TorchSide | None = None) -> Side | str:
-        """The side, ready to be timed, or why it cannot be."""
-        side: Side
-        try:
-            if torch is not None and name == "pytorch":
-                side = torch.with_workload(self.workload, self._sets)
-            else:
-                kind, mode = name.split()
-                side = MindSporeSide(
-                    self.policy(kind), mode == "compiled", self.workload, self._sets
-                )
-            results = side.first_results()
-        except (RuntimeError, TypeError, ValueError) as error:
-            lines = [line.strip("- ") for line in str(error).splitlines()]
-            return f"failed: {' '.join(filter(None, lines))[:200]}"
-        if name.startswith("stock") and not self.workload.declared.is_stock_the_same:
-            return side
-        return self.workload.fault(results, self._expected) or side
-
-    def has(self, name: str) -> bool:
-        """An op need not name its rivals, nor have a vendor's op, nor our kernel beside that."""
-        kind, op = name.split()[0], self.workload.declared
-        if kind == "vendor":
-            return self.route("auto") == "vendor"
-        if kind == "fused":
-            return self.policy(kind) == "auto" or self.route("native") == "kernel"
-        return {"stock": op.stock, "pytorch": op.pytorch}.get(kind, op) is not None
-
-    def measure(self, names: Sequence[str], rounds: int, torch: TorchSide | None) -> dict[str, Any]:
-        sides = {name: self.checked_side(name, torch) for name in names if self.has(name)}
-        timed = {name: side for name, side in sides.items() if not isinstance(side, str)}
-        seconds: dict[str, list[float]] = {name: [] for name in timed}
-        for _ in range(rounds):
-            for name, side in timed.items():
-                seconds[name].append(take_turn(side.seconds_per_call))
-        amount, unit = self.workload.work()
-        return {
-            "name": self.workload.name,
-            **asdict(self.workload),
-            "work": {"amount": amount, "unit": unit},
-            "seconds": seconds,
-            "faults": {name: side for name, side in sides.items() if isinstance(side, str)},
-        }
+_PAUSE = 0.03  # The last side's threads stop spinning meanwhile.
+_LEAST_SECONDS = 0.01  # Of one timing.
+_LONG_CALL = 0.05  # Such a call hardly feels cold caches.
+_CLOCK_TICK = 0.01  # Of the system's accounts.
 
 
-def take_turn(run: Callable[[], float]) -> float:
-    """Lets the last side's threads stop spinning, then warms this one's before it counts."""
-    time.sleep(0.03)
-    first = run()
-    return first if first > 0.05 else run()
+def timer(call: Callable[[], Any]) -> Timer:
+    def seconds_per_call(count: int) -> float:
+        machine.wait()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        machine.wait()
+        return (time.perf_counter() - start) / count
+
+    return seconds_per_call
+
+
+def take_turn(side: Timer) -> float:
+    """A first call wakes the side's threads. Short calls are then repeated, to outlast the wait."""
+    time.sleep(_PAUSE)
+    seconds = side(1)
+    if seconds > _LONG_CALL:
+        return seconds
+    return side(math.ceil(_LEAST_SECONDS / side(1)))
+
+
+def measure(case: Case, sides: Mapping[str, Timer | str], rounds: int) -> Result:
+    """Each side is checked and warm, or else is the reason why it cannot be timed."""
+    timed = {name: side for name, side in sides.items() if not isinstance(side, str)}
+    faults = {name: side for name, side in sides.items() if isinstance(side, str)}
+    seconds: dict[str, list[float]] = {name: [] for name in timed}
+    busy = _other_programs()
+    for _ in range(rounds):
+        for name, side in timed.items():
+            seconds[name].append(take_turn(side))
+    return Result(**msgspec.structs.asdict(case), seconds=seconds, faults=faults, busy=busy())
+
+
+def _other_programs() -> Callable[[], float]:
+    """Returns a function for their share of our processors' time since now."""
+    ours = os.sched_getaffinity(0)
+
+    def seconds_of_others() -> float:
+        times = [t for number, t in enumerate(psutil.cpu_times(percpu=True)) if number in ours]
+        seconds = sum(t.user + t.nice + t.system + t.irq + t.softirq + t.steal for t in times)
+        this = psutil.Process()
+        for process in (this, *this.children(recursive=True)):  # A side may run in a child.
+            with suppress(psutil.NoSuchProcess):
+                t = process.cpu_times()
+                seconds -= t.user + t.system + t.children_user + t.children_system
+        return float(seconds) / len(ours)
+
+    before, start = seconds_of_others(), time.perf_counter()
+
+    def share() -> float:
+        taken = seconds_of_others() - before - 2 * _CLOCK_TICK
+        return round(min(max(taken / (time.perf_counter() - start), 0.0), 1.0), 3)
+
+    return share
 
 
 def machine_limits(threads: int) -> dict[str, float]:

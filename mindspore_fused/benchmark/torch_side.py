@@ -70,5 +70,5 @@ class TorchSide:
     def first_results(self) -> list[np.ndarray]:
         return list(self._ask("first_results"))
 
-    def seconds_per_call(self) -> float:
-        return float(self._ask("seconds_per_call"))
+    def seconds_per_call(self, count: int) -> float:
+        return float(self._ask("seconds_per_call", count))

@@ -40,10 +40,12 @@ class Worker:
         results = [self._call(args) for args in self.sets]
         return [t.detach().float().numpy() for t in results[0]]
 
-    def seconds_per_call(self) -> float:
+    def seconds_per_call(self, count: int) -> float:
         start = time.perf_counter()
-        results = [self._call(args) for args in self.sets]
-        return (time.perf_counter() - start) / len(results)
+        for _ in range(count):
+            # Each result lives until the last is made, as in MindSpore's graph.
+            list(map(self._call, self.sets))
+        return (time.perf_counter() - start) / count / len(self.sets)
 
 
 if __name__ == "__main__":

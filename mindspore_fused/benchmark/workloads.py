@@ -12,7 +12,8 @@ from mindspore_fused._catalog import OPS
 from mindspore_fused._catalog._op import Op, Size, Work
 from mindspore_fused._catalog._sample import FLOATS, Sample, exact_in_16_bits
 from mindspore_fused._catalog._signature import ANY_FLOAT, Shape, Signature
-from mindspore_fused._probes import TOLERANCE, output_specs, relative_error
+from mindspore_fused._probes import TOLERANCE, output_specs
+from mindspore_fused.benchmark import agreement
 
 
 @dataclass(frozen=True)
@@ -22,22 +23,41 @@ class Workload:
     dtype: str = "float32"
     backward: bool = False
     options: dict[str, Any] = field(default_factory=dict)
+    key_heads: int | None = None  # For attention whose query heads share them.
 
     def __post_init__(self) -> None:
         if self.op not in OPS:
             raise ValueError(f"the catalog has no op named {self.op}")
         if isinstance(self.shape, str):
             return
-        if len(self.shape) not in self.declared.cases.ranks or 0 in self.shape:
-            raise ValueError(f"{self.op} cannot take the shape {self.shape}")
+        cases, refusal = self.declared.cases, f"{self.op} cannot take the shape {self._size}"
+        is_misgrouped = self.key_heads and self.op != "attention"
+        is_ragged = self.shape and self.shape[-1] % cases.width_multiple
+        if len(self.shape) not in cases.ranks or 0 in self.shape or is_misgrouped or is_ragged:
+            raise ValueError(f"{refusal}: it needs {cases.axes}")
+        if self.key_heads and self.shape[1] % self.key_heads:
+            raise ValueError(f"{refusal}: its key heads must divide its heads")
+
+    @property
+    def _size(self) -> str:
+        if isinstance(self.shape, str):
+            return self.shape
+        axes = list(map(str, self.shape))
+        if self.key_heads:
+            axes[1] += f"/{self.key_heads}"
+        return "x".join(axes) or "resnet50"
 
     @property
     def name(self) -> str:
-        shape = self.shape if isinstance(self.shape, str) else "x".join(map(str, self.shape))
         options = [_described(*option) for option in self.options.items()]
         dtype = [self.dtype] * (self.dtype != "float32")
         backward = ["+backward"] * self.backward
-        return " ".join([self.op, shape or "resnet50", *options, *dtype, *backward])
+        return " ".join([self.op, self._size, *options, *dtype, *backward])
+
+    @property
+    def all_options(self) -> dict[str, Any]:
+        """The op's keyword arguments, and what the shape leaves unsaid."""
+        return self.options | ({"key_heads": self.key_heads} if self.key_heads else {})
 
     @property
     def precision(self) -> str:
@@ -50,7 +70,7 @@ class Workload:
 
     @property
     def sample(self) -> Sample:
-        return self.declared.sample(self.shape, **self.options)
+        return self.declared.sample(self.shape, **self.all_options)
 
     @property
     def forward(self) -> Signature:
@@ -109,14 +129,17 @@ class Workload:
     def work(self) -> Work:
         """The least that one call must move or compute."""
         shapes, item_size = next(iter(self.shapes().values())), 4 if self.dtype == "float32" else 2
-        return self.declared.work(shapes, item_size, self.backward, size=self.shape, **self.options)
+        given = {"size": self.shape, **self.all_options}
+        return self.declared.work(shapes, item_size, self.backward, **given)
 
     def fault(self, got: list[np.ndarray], expected: list[np.ndarray]) -> str | None:
         """How the results differ from the right ones, if they do."""
         if [g.shape for g in got] != [e.shape for e in expected]:
             return "wrong shapes"
-        error = np.max(list(map(relative_error, got, expected)))
-        return None if error <= TOLERANCE[self.precision] else f"off by {error:.1e}"
+        cut = 1 if self.backward else len(got)  # The gradients are of another kind.
+        kinds = [agreement.errors(got[part], expected[part]) for part in np.s_[:cut, cut:]]
+        error = max(kinds[0] + kinds[1])
+        return None if error <= TOLERANCE[self.precision] else agreement.described(error)
 
 
 def _described(option: str, value: Any) -> str:
@@ -124,6 +147,8 @@ def _described(option: str, value: Any) -> str:
         return option
     if option == "compute_dtype":
         return f"{value}-products"
+    if option == "causal":
+        return f"causal={value}"
     return value if isinstance(value, str) else f"{option}={value}"
 
 

@@ -10,6 +10,7 @@ import mindspore_fused as msf
 from mindspore_fused import cli
 from mindspore_fused._catalog import SIGNATURES
 from mindspore_fused._runtime.choice import Explanation
+from mindspore_fused.benchmark.report import Report as BenchmarkReport
 from mindspore_fused.fusion._fuse import Report
 
 
@@ -56,6 +57,7 @@ def flags():
 def current():
     returned = [
         *members("Report", Report),
+        *(line for line in members("BenchmarkReport", BenchmarkReport) if "__init__" not in line),
         *(f"Report.{name}" for name in vars(Report()) if name[0] != "_"),
     ]
     returned += [f"Explanation.{name}" for name in Explanation.__dataclass_fields__]

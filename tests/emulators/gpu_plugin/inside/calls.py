@@ -6,7 +6,7 @@ import pytest
 
 import mindspore_fused as msf
 from mindspore_fused import _check
-from mindspore_fused.benchmark import timing, workloads
+from mindspore_fused.benchmark import contest, workloads
 from tests import reference
 from tests.emulators.gpu_plugin import device as gpu
 from tests.numeric import (
@@ -67,8 +67,8 @@ def test_check_skips_only_what_mindspore_cannot_run():
     firsts = {w.op: w for w in reversed(workloads.CHECKS) if w.dtype == "bfloat16"}
     for name in ("gelu", "ema_update", "residual_layer_norm"):
         for route, kind in (("kernel", "fused"), ("fallback", "fallback")):
-            for mode in timing.MODES:
-                outcome = timing.Contest(firsts[name], calls=1).checked_side(f"{kind} {mode}")
+            for mode in contest.MODES:
+                outcome = contest.Contest(firsts[name], calls=1).checked_side(f"{kind} {mode}")
                 has_failed = isinstance(outcome, str) and outcome.startswith("failed")
                 is_skipped = _check._why_beyond_mindspore(firsts[name], route, mode) is not None
                 assert has_failed == is_skipped, (name, route, mode, outcome)
