@@ -58,6 +58,14 @@ class EntryPoints:
     def launches(self, kernel: str) -> int:
         return int(self._call(f"{kernel}Launches", ctypes.c_int64))
 
+    def open_run_log(self) -> None:
+        self._call("OpenRunLog", None)
+
+    def close_run_log(self) -> list[tuple[str, bool, int, int]]:
+        """For each run: its kernel, whether MindSpore queued it, and its start and end in ns."""
+        lines = map(str.split, self._call("CloseRunLog", ctypes.c_char_p).decode().splitlines())
+        return [(name, way == "queued", int(start), int(end)) for name, way, start, end in lines]
+
     def last_error(self) -> str:
         return str(self._call("LastError", ctypes.c_char_p).decode())
 

@@ -11,7 +11,7 @@ using AotEntry = int(int count, void** params, int* ranks, int64_t** shapes, con
 
 // Goes up when Python starts to rely on something that an older library lacks. Mirrored in
 // _runtime/libraries.py.
-constexpr int kInterface = 6;
+constexpr int kInterface = 7;
 
 // MindSpore reports only this number, so the library also prints the cause.
 enum Status : int { kOk, kBadArgument, kOutOfMemory, kLaunchFailed };

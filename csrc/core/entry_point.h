@@ -7,6 +7,7 @@
 
 #include "core/aot.h"
 #include "core/arguments.h"
+#include "core/run_log.h"
 
 #define MSF_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -55,7 +56,8 @@ inline TypeIds one_or_all(TypeIds types, const Shapes&) { return types; }
   namespace msf::entry_points {                                                                    \
   static std::atomic<int64_t> launches_##Name{0};                                                  \
   MSF_EXPORT int Name(int count, void** params, int* ranks, int64_t** shapes, const char** dtypes, \
-                      void* stream, void*) {                                                       \
+                      void* stream, void* attributes) {                                            \
+    const LoggedRun logged(#Name, /*is_queued=*/attributes != nullptr);                            \
     return guarded(#Name, [&] {                                                                    \
       Arguments args = parse_arguments(count, params, ranks, shapes, dtypes);                      \
       const msf::Problem problem constructor_arguments;                                            \

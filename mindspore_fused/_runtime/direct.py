@@ -9,14 +9,14 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from mindspore import Tensor
 
 from mindspore_fused._entry_points import EntryPoints
-from mindspore_fused._runtime import eager_lock, timeline
+from mindspore_fused._runtime import eager_lock
 from mindspore_fused._runtime.amp import without_amp
 from mindspore_fused._runtime.autograd import is_differentiating, record
 from mindspore_fused._runtime.dtypes import NAMES
@@ -115,9 +115,6 @@ class DirectCall:
 
     def _status(self, arguments: tuple[Any, ...]) -> int | None:
         with eager_lock.lock:
-            if timeline.direct_calls is not None:  # MindSpore's profiler cannot see this call.
-                launch = partial(host().launch, self._entry, arguments, NAMES, _READERS)
-                return timeline.timed(self._kernel.name, arguments, launch)
             status: int | None = host().launch(self._entry, arguments, NAMES, _READERS)
         return status
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 PACKAGE = Path(__file__).resolve().parent.parent
-INTERFACE = 6  # As in csrc/core/aot.h.
+INTERFACE = 7  # As in csrc/core/aot.h.
 
 _CURE = "Reinstall the package to rebuild it"
 

@@ -1,27 +1,19 @@
-"""When each CPU kernel of a call ran: from MindSpore's profiler, and from our direct calls."""
+"""When each CPU kernel of a call ran: from MindSpore's profiler, and from our library's log."""
 
 from __future__ import annotations
 
-import re
 import tempfile
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple
 
-from mindspore import Tensor
-
-from mindspore_fused._runtime.private_apis import (
-    DeviceProfiler,
-    ProfilerInterface,
-    address_of,
-    pynative_executor,
-)
-
-InputShapes = tuple[Optional[tuple[int, ...]], ...]  # None for what is not a tensor.
+from mindspore_fused._runtime import devices, machine
+from mindspore_fused._runtime.backend import Backend
+from mindspore_fused._runtime.private_apis import DeviceProfiler, ProfilerInterface
 
 
 class Span(NamedTuple):
@@ -30,30 +22,16 @@ class Span(NamedTuple):
     name: str
     start: int
     end: int
-    shapes: InputShapes = ()  # Only of an `ops.Custom`, as its name does not tell its kernel.
 
 
 class Timeline(NamedTuple):
     start: int
     end: int
-    direct: list[Span]  # Named after their entry points.
-    queued: list[Span]  # Named as "scope/Type-op3", or as "Type".
+    ours: list[Span]  # Named after their entry points.
+    stock: list[Span]  # Named as "scope/Type-op3", or as "Type".
 
 
-direct_calls: list[Span] | None = None  # A list while a call is recorded.
 _in_use = threading.Lock()
-
-
-def timed(name: str, arguments: Sequence[Any], launch: Callable[[], int | None]) -> int | None:
-    """Makes a direct call, and notes it if its kernel ran."""
-    for argument in arguments:
-        if isinstance(argument, Tensor) and 0 not in argument.shape:
-            address_of(argument)  # It waits for the queue, whose time is not this kernel's.
-    start = time.time_ns()
-    status = launch()
-    if status == 0 and direct_calls is not None:
-        direct_calls.append(Span(name, start, time.time_ns()))
-    return status
 
 
 @contextmanager
@@ -77,19 +55,22 @@ def finish(call: Callable[[], Any]) -> Any:
         result = call()
     except BaseException:
         with suppress(Exception):  # The first error is the one to show.
-            pynative_executor.sync()
+            machine.wait()
         raise
-    pynative_executor.sync()
+    machine.wait()
     return result
 
 
 def of(call: Callable[[], Any]) -> Timeline:
     """Records one call. The profiler must be `reserved`, and the queue empty."""
-    global direct_calls
     profiler = DeviceProfiler.get_instance("CPU")
+    # Under any backend choice, since compiled code keeps the one that it was compiled under.
+    backend = devices.backend_for("CPU")
+    library = backend.entry_points if isinstance(backend, Backend) else None
     with tempfile.TemporaryDirectory() as folder:
-        direct = direct_calls = []
         try:
+            if library:
+                library.open_run_log()
             profiler.init(folder)
             profiler.step_profiling_enable(True)
             profiler.enable_op_time()
@@ -97,41 +78,32 @@ def of(call: Callable[[], Any]) -> Timeline:
             _result = finish(call)  # Freeing it is no part of the call.
             end = time.time_ns()
         finally:
-            direct_calls = None
+            logged = library.close_run_log() if library else []
             profiler.stop()  # It writes the files, unless no kernel ran.
-        return Timeline(start, end, direct, _with_shapes(_spans(Path(folder)), Path(folder)))
-
-
-def _lines(folder: Path, pattern: str) -> list[str]:
-    texts = [path.read_text("utf-8", "replace") for path in folder.glob(pattern)]
-    return "".join(texts).splitlines()
+        profiled = list(_spans(Path(folder)))
+    ours = [Span(name, *times) for name, _, *times in logged]
+    queued = [span for span, (_, is_queued, *_) in zip(ours, logged) if is_queued]
+    return Timeline(start, end, ours, without_wrappers(profiled, queued))
 
 
 def _spans(folder: Path) -> Iterator[Span]:
     """A line is "name;HostCpuOps;" and then "start_ns,milliseconds,thread " for each run."""
-    for line in _lines(folder, "cpu_op_execute_timestamp_*.txt"):
-        name, _, runs = line.rpartition(";HostCpuOps;")
-        for run in runs.split() if name else ():
-            start, milliseconds, _ = run.split(",")
-            yield Span(name, int(start), int(start) + round(float(milliseconds) * 1e6))
+    for path in folder.glob("cpu_op_execute_timestamp_*.txt"):
+        for line in path.read_text("utf-8", "replace").splitlines():
+            name, _, runs = line.rpartition(";HostCpuOps;")
+            for run in runs.split() if name else ():
+                start, milliseconds, _ = run.split(",")
+                yield Span(name, int(start), int(start) + round(float(milliseconds) * 1e6))
 
 
-def _with_shapes(spans: Iterator[Span], folder: Path) -> list[Span]:
-    """A line is "Type;Type-op3;graph;input_1:[2, 3];input_2:NoShape;", written as a run ends."""
-    shapes: defaultdict[str, list[InputShapes]] = defaultdict(list)
-    for line in _lines(folder, "cpu_framework_*.txt"):
-        if line.startswith("Custom;"):
-            _, node, _, *inputs = line.rstrip(";").split(";")
-            shapes[node].append(tuple(_shape(text.partition(":")[2]) for text in inputs))
-    found, seen = [], Counter[str]()
-    for span in sorted(spans, key=lambda span: span.end):
-        node = span.name.rpartition("/")[2]
-        if seen[node] < len(shapes[node]):
-            span = span._replace(shapes=shapes[node][seen[node]])
-        seen[node] += 1
-        found.append(span)
-    return found
-
-
-def _shape(text: str) -> tuple[int, ...] | None:
-    return tuple(map(int, re.findall(r"-?\d+", text))) if text.startswith("[") else None
+def without_wrappers(profiled: list[Span], ours: list[Span]) -> list[Span]:
+    """Drops the `ops.Custom` that ran each of our kernels: the last to start of those round it."""
+    is_custom = [span.name.rpartition("/")[2].partition("-")[0] == "Custom" for span in profiled]
+    customs = sorted((span.start, i) for i, span in enumerate(profiled) if is_custom[i])
+    wrappers: set[int] = set()
+    for run in ours:
+        started = bisect_right(customs, (run.start, len(profiled)))
+        earlier = (customs[place][1] for place in reversed(range(started)))
+        unused = (i for i in earlier if i not in wrappers and profiled[i].end >= run.start)
+        wrappers.add(next(unused, -1))
+    return [span for i, span in enumerate(profiled) if i not in wrappers]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Callable, NamedTuple
@@ -13,11 +13,8 @@ from typing import Any, Callable, NamedTuple
 from rich import box
 from rich.table import Column, Table
 
-from mindspore_fused._catalog import SIGNATURES
 from mindspore_fused._runtime import devices, timeline
-from mindspore_fused._runtime.backend import Backend
 from mindspore_fused._runtime.timeline import Span, Timeline
-from mindspore_fused.benchmark._profile_custom import FOREIGN, kernels_of
 from mindspore_fused.benchmark._replacements import REPLACEMENTS
 from mindspore_fused.benchmark._text import rendered
 
@@ -85,17 +82,7 @@ def profile(function: Callable[..., Any], *args: Any) -> Profile:
     with timeline.reserved():
         for _ in range(WARM_UPS):
             timeline.finish(call)
-        before = _launches()
-        recorded = timeline.of(call)
-        return _report(recorded, _launches() - before)
-
-
-def _launches() -> Counter[str]:
-    """Under any backend choice, since compiled code keeps the one that it was compiled under."""
-    backend = devices.loaded.get("CPU")
-    if not isinstance(backend, Backend):
-        return Counter()
-    return Counter({name: backend.launches(name) for name in filter(backend.has, SIGNATURES)})
+        return _report(timeline.of(call))
 
 
 class _Op(NamedTuple):
@@ -119,20 +106,6 @@ def _stock_op(node: str) -> _Op:
     return _Op(name, part_of=whole[1] if whole and whole[1] != name else "")
 
 
-def _ops(recorded: Timeline, launches: Counter[str]) -> Iterator[tuple[_Op, Span]]:
-    customs = []
-    for span in recorded.direct:
-        yield _Op(span.name, is_fused=True), span
-    for span in recorded.queued:
-        if (op := _stock_op(span.name)).name == FOREIGN:
-            customs.append(span)
-        else:
-            yield op, span
-    queued_launches = launches - Counter(span.name for span in recorded.direct)
-    for span, names in zip(customs, kernels_of(customs, queued_launches)):
-        yield _Op(" or ".join(sorted(names)), is_fused=FOREIGN not in names), span
-
-
 def _nanoseconds(runs: Sequence[tuple[_Op, Span]], start: int, end: int) -> dict[_Op | None, float]:
     """Gives each moment in equal parts to the ops that were running, or else to None."""
     edges = [(span.start, 1, op) for op, span in runs] + [(span.end, -1, op) for op, span in runs]
@@ -150,8 +123,9 @@ def _nanoseconds(runs: Sequence[tuple[_Op, Span]], start: int, end: int) -> dict
     return spent
 
 
-def _report(recorded: Timeline, launches: Counter[str]) -> Profile:
-    runs = list(_ops(recorded, launches))
+def _report(recorded: Timeline) -> Profile:
+    runs = [(_Op(span.name, is_fused=True), span) for span in recorded.ours]
+    runs += [(_stock_op(span.name), span) for span in recorded.stock]
     whole = max(recorded.end - recorded.start, 1)
     spent = _nanoseconds(runs, recorded.start, recorded.start + whole)
     rows = [

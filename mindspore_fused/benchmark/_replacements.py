@@ -19,7 +19,7 @@ _OPS = {
     Replacement("msf.ops.gelu"): "GeluExt GeluGradExt",
     Replacement("msf.ops.gelu", "in a GELU"): "Erf",
     Replacement("msf.ops.gated_activation", "in a SiLU gate"): "SiLU SiLUGrad Sigmoid SigmoidGrad",
-    Replacement("msf.ops.attention", "in attention"): ("BatchMatMul Softmax SoftmaxBackward"),
+    Replacement("msf.ops.attention", "in attention"): "BatchMatMul Softmax SoftmaxBackward",
     Replacement("msf.nn.CrossEntropyLoss"): (
         "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"
     ),

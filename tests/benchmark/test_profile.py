@@ -3,7 +3,6 @@
 import pkgutil
 import tempfile
 import time
-from collections import Counter
 
 import mindspore as ms
 import numpy as np
@@ -15,7 +14,6 @@ from mindspore_fused._runtime import devices, timeline
 from mindspore_fused._runtime.timeline import Span, Timeline
 from mindspore_fused.benchmark import profile
 from mindspore_fused.benchmark._profile import Profile, Row, _report
-from mindspore_fused.benchmark._profile_custom import kernels_of
 from mindspore_fused.benchmark._replacements import REPLACEMENTS
 from tests.backends import BEST_CPU
 from tests.numeric import tensor
@@ -154,36 +152,47 @@ def test_python_is_outside_any_op():
 def test_profiler_has_our_clock():
     with timeline.reserved():
         recorded = timeline.of(lambda: ops.exp(X))
-    (span,) = recorded.queued
+    (span,) = recorded.stock
     assert recorded.start <= span.start <= span.end <= recorded.end
 
 
 def test_overlap_is_shared_and_the_ends_are_cut():
     spans = [("Early", -5, 1), ("Long", 2, 8), ("Short", 4, 6), ("Late", 9, 20), ("Empty", 3, 3)]
     queued = [Span(name, start * 10**6, end * 10**6) for name, start, end in spans]
-    report = _report(Timeline(0, 10**7, [], queued), Counter())
+    report = _report(Timeline(0, 10**7, [], queued))
     found = {row.name: row.milliseconds for row in report.rows}
     assert found == {"Long": 5, "Early": 1, "Short": 1, "Late": 1, "Empty": 0}
     assert report.outside_milliseconds == 2
 
 
-def custom(*shapes, scope="Default"):
-    return Span(f"{scope}/Custom-op0", 0, 1, shapes)
+def test_kernels_with_the_same_inputs_are_told_apart(compiled):
+    kernels = ["DenseInputGrad", "DenseWeightGrad"]
+    with BEST_CPU.running(*kernels):
+        report = profile(compiled(ms.grad(msf.ops.dense, (0, 1))), X, X)
+    assert calls(report, is_fused=True).items() >= dict.fromkeys(kernels, 1).items()
+    assert "Custom" not in calls(report, is_fused=False)
 
 
-def test_kernels_with_the_same_inputs_stay_together():
-    forward = custom((4, 8), (8, 8), (8,), None)
-    backward = custom((4, 8), (8, 8), (4, 8), None, scope="Gradients/Default")
-    launches = {"Dense": 1, "DenseInputGrad": 1, "DenseWeightGrad": 1}
-    either = {"DenseInputGrad", "DenseWeightGrad"}
-    assert kernels_of([forward, backward, backward], launches) == [{"Dense"}, either, either]
+def test_other_custom_ops_are_not_taken_for_ours(compiled):
+    def slow(values):
+        time.sleep(0.01)
+        return values
+
+    theirs = ops.Custom(slow, lambda shape: shape, lambda dtype: dtype, "pyfunc")
+
+    def both(x):
+        return theirs(x), msf.ops.gelu(x)
+
+    with BEST_CPU.running("Gelu"):
+        report = profile(compiled(both), X)
+    assert (calls(report, True), calls(report, False)) == ({"Gelu": 1}, {"Custom": 1})
 
 
-def test_other_custom_ops_are_not_taken_for_ours():
-    ours, unlike = custom((4, 8), None, None), custom((4, 8))
-    assert kernels_of([ours, unlike], {"Gelu": 1}) == [{"Gelu"}, {"Custom"}]
-    assert kernels_of([ours, ours], {"Gelu": 1}) == [{"Gelu", "Custom"}] * 2
-    assert kernels_of([ours], {}) == [{"Custom"}]
+def test_each_kernel_takes_the_place_of_one_custom_op():
+    theirs, exp = Span("Custom", 0, 9), Span("Exp", 2, 9)
+    wrappers = [Span("Default/Custom-op1", 1, 5), Span("Custom", 2, 8)]
+    ours = [Span("Gelu", 3, 4), Span("Gelu", 3, 7)]
+    assert timeline.without_wrappers([theirs, *wrappers, exp], ours) == [theirs, exp]
 
 
 def test_replacements_are_public():
@@ -219,7 +228,6 @@ def test_error_leaves_nothing(error, failing_call, tmp_path, monkeypatch):
 
     with pytest.raises(error, match="mine"):
         profile(failing)
-    assert timeline.direct_calls is None
     assert calls(profile(ops.sin, X), is_fused=False) == {"Sin": 1}
     assert not list(tmp_path.iterdir())
 
