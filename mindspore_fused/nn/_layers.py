@@ -31,6 +31,10 @@ class LayerNorm(nn.LayerNorm):
         epsilon: float = 1e-7,
         dtype: Any = ms.float32,
     ) -> None:
+        if isinstance(begin_norm_axis, float):  # As when `eps` is second, in mint and PyTorch.
+            raise TypeError(
+                f"begin_norm_axis must be an int, not {begin_norm_axis}. Pass epsilon by keyword"
+            )
         super().__init__(
             normalized_shape,
             begin_norm_axis=begin_norm_axis,

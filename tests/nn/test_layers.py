@@ -26,6 +26,8 @@ def test_layer_norm_axes(route, mode, norm_axis, params_axis):
 def test_layer_norm_names_a_bad_axis():
     with pytest.raises(ValueError, match="begin_norm_axis is 2"):
         msf.nn.LayerNorm((4,), 2)(tensor(np.ones((3, 4))))
+    with pytest.raises(TypeError, match="begin_norm_axis must be an int, not 1e-05"):
+        msf.nn.LayerNorm((4,), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [4, [3, 4]], ids=str)
