@@ -186,12 +186,16 @@ def test_the_weights_of_cells_get_gradients(x, mode):
 
 
 def test_a_gradient_of_zero_is_no_fault(x):
-    def spelled_out(q, k, v):
-        return ops.matmul(ops.softmax(ops.matmul(q, k.swapaxes(2, 3)) / 8**0.5, -1), v)
+    def exactly(x, y):
+        return x * 0 + y
 
-    args = [(x * scale).reshape(1, 4, 1, 8) for scale in (1, 2, 3)]
-    assert fault(spelled_out, msf.ops.attention, *args, backward=True) is None
-    assert fault(msf.ops.attention, spelled_out, *args, backward=True) is None
+    def cancelling(x, y):
+        return x * 0.1 + x * 0.6 - x * 0.7 + y
+
+    assert ms.grad(cancelling)(x, x).asnumpy().any()
+    assert fault(exactly, cancelling, x, x, backward=True) is None
+    assert fault(cancelling, exactly, x, x, backward=True) is None
+    assert fault(exactly, lambda x, y: ops.stop_gradient(-x) + x + y, x, x, backward=True)
 
 
 def test_a_small_gradient_of_a_large_result_is_checked(x):

@@ -1,4 +1,4 @@
-"""A short, seeded run of fuzz.cpp. docs/architecture.md has the command for a long one."""
+"""A short, seeded run of fuzz.cpp. docs/contributing.md has the command for a long one."""
 
 import itertools
 import re
