@@ -81,6 +81,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=15, help="timings of each side")
     arguments, facts = parser.parse_args(), machine.describe()
     print(f"{facts['processor']}, {facts['threads']} threads, {facts['backend']}")
+    if lacking := [name for name in ("onnx", "onnxruntime", "openvino") if not find_spec(name)]:
+        print(f'Some peers are left out, for want of {", ".join(lacking)}: pip install ".[peers]"')
     os.environ.update(KEEP_MEMORY)
     for one in CASES:
         measure(one, arguments.rounds, int(facts["threads"]))

@@ -63,15 +63,13 @@ def warm_up() -> dict[str, np.ndarray]:
     return found
 
 
-def check(side: str, got: dict[str, np.ndarray], want: dict[str, np.ndarray]) -> dict[str, float]:
-    """Each result's distance from PyTorch's, over the latter's norm. Exits if one is too far."""
-    errors = {}
+def check(side: str, got: dict[str, np.ndarray], want: dict[str, np.ndarray]) -> None:
+    """Exits if a result's distance from PyTorch's is too large a share of the latter's norm."""
     for name, values in want.items():
-        errors[name] = float(np.linalg.norm(got[name] - values) / np.linalg.norm(values))
+        error = float(np.linalg.norm(got[name] - values) / np.linalg.norm(values))
         # A change is only some hundred times a weight's rounding.
-        if not errors[name] <= {"logits": 1e-4, "losses": 1e-3, "tokens": 0}.get(name, 3e-2):
-            raise SystemExit(f"{side}: the {name} differ from PyTorch's by {errors[name]:.1e}")
-    return errors
+        if not error <= {"logits": 1e-4, "losses": 1e-3, "tokens": 0}.get(name, 3e-2):
+            raise SystemExit(f"{side}: the {name} differ from PyTorch's by {error:.1e}")
 
 
 def seconds() -> float:
