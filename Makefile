@@ -41,10 +41,11 @@ test-versions:
 test-suites: build $(VENV)/.test
 	python -c "import mindspore; print('MindSpore', mindspore.__version__)"
 	$(FAST_TESTS) --one-cpu-backend tests/ops tests/nn tests/fusion tests/train \
+		tests/benchmark/test_compare.py tests/benchmark/test_profile.py \
 		--ignore tests/ops/test_huge.py $(PYTEST_OPTIONS)
 
 bench: build $(VENV)/.test
-	python -m pytest bench
+	python -m pytest bench $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.lint
 	ruff check .
