@@ -66,13 +66,14 @@ def _calls_of_op(backend: Backend | None, workload: Workload) -> Iterator[Row]:
 
     contest = Contest(workload, calls=1)
     kinds = ["fallback"] if policy() == "fallback" else filter(contest.has, ["fused", "vendor"])
+    outcomes = []  # Each holds its results' memory, in which the next would find the right values.
     for kind, mode in product(kinds, reversed(MODES)):
         name, route = f"{workload.name}, {mode}", contest.route(contest.policy(kind))
         if reason := _why_beyond_mindspore(workload, route, mode):
             print(f"{name}: skipped. {reason}")
             continue
         before = launches()
-        outcome = contest.checked_side(f"{kind} {mode}")
+        outcomes.append(outcome := contest.checked_side(f"{kind} {mode}"))
         fault = outcome if isinstance(outcome, str) else None
         idle = [name for name, count in launches().items() if count == before[name]]
         tries_a_graph = route == "kernel" and mode == "compiled"

@@ -75,6 +75,7 @@ def main() -> None:
         results.save(run, args.json)
     if args.plot:
         charts.of_run(run, args.plot)
+    raise SystemExit(any(row.faults for row in rows))
 
 
 if __name__ == "__main__":

@@ -2,98 +2,102 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
-from numbers import Number
 from typing import Any, Callable
 
+import mindspore as ms
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn
+from mindspore import ParameterTuple, Tensor, nn
 
 from mindspore_fused._runtime import machine
 from mindspore_fused._runtime.private_apis import Grad
-
-Arrays = dict[str, np.ndarray]  # By a name for messages, such as "result[1]".
-
-
-def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The tensors, arrays and numbers in nested tuples, lists and dicts."""
-    if isinstance(value, (tuple, list, Mapping)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, f"{name}[{key!r}]")
-    elif isinstance(value, Number) or hasattr(value, "__array__"):
-        yield name, value
-
-
-def as_array(leaf: Any) -> np.ndarray:
-    """A copy, since later calls may write to the original."""
-    return np.array(leaf.asnumpy() if isinstance(leaf, Tensor) else leaf)
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (tuple, list, ParameterTuple):
-        return type(value)([_mapped(function, item) for item in value])
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_mapped(function, item) for item in value)
-    if isinstance(value, Mapping):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return function(value)
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return leaf.copy(order="K")
-    # A copy of a view would be contiguous, and so be another workload.
-    if not isinstance(leaf, Tensor) or not leaf.is_contiguous():
-        return leaf
-    copy = Tensor(as_array(leaf), leaf.dtype)
-    return Parameter(copy, leaf.name, leaf.requires_grad) if isinstance(leaf, Parameter) else copy
+from mindspore_fused.benchmark import _values
+from mindspore_fused.benchmark._values import Arrays, as_array
 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and bool(value.is_floating_point())
 
 
-def _arrays(value: Any, name: str) -> Arrays:
-    return {path: as_array(leaf) for path, leaf in leaves(value, name)}
+def _weights_of(function: Callable[..., Any]) -> dict[str, ms.Parameter]:
+    cell = function.func if isinstance(function, partial) else function
+    return {p.name: p for p in cell.trainable_params()} if isinstance(cell, nn.Cell) else {}
 
 
-class _Call(nn.Cell):
-    """MindSpore differentiates Cells and functions, but not a primitive or a `partial`."""
+def _as_cell(function: Callable[..., Any]) -> nn.Cell:
+    """MindSpore does not differentiate a primitive, and a graph finds zeros through a `partial`."""
+    bound = function if isinstance(function, partial) else partial(function)
+    inner, leading, keywords = bound.func, bound.args, bound.keywords
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(auto_prefix=False)  # Which would rename the user's Parameters.
-        self.function = function
+    class Call(nn.Cell):
+        def construct(self, *args: Any) -> Any:
+            return inner(*leading, *args, **keywords)
 
-    def construct(self, *args: Any) -> Any:
-        return self.function(*args)
+    return Call()
+
+
+def _poison_the_pool(like: Arrays) -> None:
+    """Else a kernel that writes only part of its result may find the rest there, already right."""
+    sizes = [(math.ceil(array.nbytes / 4),) for array in like.values() if array.size]
+    _poison = [ms.ops.full(size, -1, dtype=ms.int32) for size in sizes]  # NaN, as any float.
+    machine.wait()
 
 
 class CallableSide:
-    """Makes a first call, and keeps its results. `call` then makes another."""
+    """Makes the first calls, and keeps what they gave. `call` then makes another."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], backward: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        backward: bool,
+        reference: CallableSide | None = None,
+    ) -> None:
         # A side may write to its arguments, and must change neither the user's nor its rivals'.
-        self._function, self._args = function, _mapped(_copied, tuple(args))
+        self._args = _values.mapped(_values.copied, tuple(args))
+        self._held: list[Any] = []  # So that no other side's result gets this memory.
         self.call: Callable[[], Any] = partial(function, *self._args)
-        returned = self.call()
-        machine.wait()
-        self.results = _arrays(returned, "result")
-        self.arguments = _arrays(self._args, "args")
-        self.gradients: Arrays = {}
-        self.weight_gradients: Arrays = {}
-        if backward:
-            self._differentiate(returned)
+        weights = _weights_of(function)
 
-    def _differentiate(self, returned: Any) -> None:
-        function, rng = self._function, np.random.default_rng(0)
-        weights = dict(function.parameters_and_names()) if isinstance(function, nn.Cell) else {}
-        weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        tensors = {i: arg for i, arg in enumerate(self._args) if isinstance(arg, Tensor)}
-        if not any(_is_float(leaf) for _, leaf in leaves(returned, "")):
+        def state() -> Arrays:
+            named = {f"the weight {name}": as_array(weight) for name, weight in weights.items()}
+            return _values.arrays(self._args, "args") | named
+
+        before = state()
+        returned = self._called(reference.results if reference else {})
+        self.results: Arrays = _values.arrays(returned, "result")
+        self.state = state()
+        self.written = _values.changed(before, self.state)
+        if self.written:  # An optimizer returns one flag, or one for each weight.
+            self.results = {path: a for path, a in self.results.items() if a.dtype != bool}
+        # It shows what the first did to any state that we cannot see.
+        again = _values.arrays(self._called({}), "result")
+        self.later_results = {path: again[path] for path in self.results if path in again}
+        self.gradients: Arrays = {}
+        if backward:
+            self._differentiate(function, weights, returned, reference)
+
+    def _called(self, expected: Arrays) -> Any:
+        _poison_the_pool(expected)
+        self._held.append(self.call())
+        machine.wait()
+        return self._held[-1]
+
+    def _differentiate(
+        self,
+        function: Callable[..., Any],
+        weights: dict[str, ms.Parameter],
+        returned: Any,
+        reference: CallableSide | None,
+    ) -> None:
+        tensors = {f"args[{i}]": arg for i, arg in enumerate(self._args) if isinstance(arg, Tensor)}
+        if not any(_is_float(leaf) for _, leaf in _values.leaves(returned)):
             raise ValueError("backward=True needs a float Tensor among the results")
         if not weights and not any(map(_is_float, tensors.values())):
             raise ValueError("backward=True needs a float Tensor argument, or a Cell with weights")
+        rng = np.random.default_rng(0)
 
         # Random, because with ones the gradient of a softmax or a norm is zero.
         def gradient_of(output: Any) -> Any:
@@ -102,12 +106,13 @@ class CallableSide:
             return Tensor(np.asarray(rng.standard_normal(output.shape), np.float32), output.dtype)
 
         with_gradients = Grad(get_all=True, get_by_list=True, sens_param=True, get_value=True)
-        step = with_gradients(_Call(function), ParameterTuple(weights.values()))
-        self.call = partial(step, *self._args, _mapped(gradient_of, returned))
-        _, (of_tensors, of_weights) = self.call()
-        machine.wait()
-        for (i, tensor), gradient in zip(tensors.items(), of_tensors):
-            if _is_float(tensor):
-                self.gradients[f"the gradient of args[{i}]"] = as_array(gradient)
-        for name, gradient in zip(weights, of_weights):
-            self.weight_gradients[f"the gradient of {name}"] = as_array(gradient)
+        step = with_gradients(_as_cell(function), ParameterTuple(weights.values()))
+        self.call = partial(step, *self._args, _values.mapped(gradient_of, returned))
+        expected = reference.results | reference.gradients if reference else {}
+        _, (of_tensors, of_weights) = self._called(expected)
+        inputs = [*tensors.items(), *weights.items()]
+        self.gradients = {
+            f"the gradient of {name}": as_array(gradient)
+            for (name, tensor), gradient in zip(inputs, (*of_tensors, *of_weights))
+            if _is_float(tensor)
+        }

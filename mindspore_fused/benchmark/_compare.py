@@ -7,16 +7,14 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Number, Real
 from typing import Any, Callable
 
+import msgspec
 import numpy as np
 
-from mindspore_fused._probes import TOLERANCE
 from mindspore_fused._runtime import machine
-from mindspore_fused.benchmark import agreement, timing
-from mindspore_fused.benchmark._callable_side import Arrays, CallableSide, as_array, leaves
+from mindspore_fused.benchmark import _checking, _values, agreement, timing
+from mindspore_fused.benchmark._callable_side import CallableSide
 from mindspore_fused.benchmark.report import Report
 from mindspore_fused.benchmark.results import FORMAT, Case, Run
-
-_UNCHECKED = "To time the sides without a check, pass tolerance=math.inf"
 
 
 def compare(
@@ -36,25 +34,49 @@ def compare(
         name: Starts the name of the report's row, which goes on to describe `args`.
         rounds: How many timings each side gets.
         tolerance: The error allowed, as a share of a result's largest value. By default it follows
-            the dtypes. `math.inf` checks nothing.
+            the first side's dtypes. `math.inf` checks nothing.
     """
     _require_valid(sides, name, rounds, tolerance)
+    first = next(iter(sides))
+    calls, notes = _checked(sides, args, backward, tolerance)
+    timers = {key: c if isinstance(c, str) else timing.timer(c) for key, c in calls.items()}
+    shapes = list(filter(None, map(_shape, args)))
+    result = timing.measure(_case(name, args, shapes, backward), timers, rounds, warm_ups=2)
+    result = msgspec.structs.replace(result, shapes=shapes, notes=notes)
+    pairs = [(other, first) for other in sides if other != first]
+    return Report(Run(FORMAT, machine.describe(), {}, list(sides), [result], pairs))
+
+
+def _checked(
+    sides: Mapping[str, Callable[..., Any]],
+    args: Sequence[Any],
+    backward: bool,
+    tolerance: float | None,
+) -> tuple[dict[str, Callable[[], Any] | str], list[str]]:
+    """Each side's call or else its fault, and what the reader should know of the check."""
     first, *others = sides
     reference = CallableSide(sides[first], args, backward)
-    if tolerance != math.inf and others:
-        _require_evidence(first, reference, args)
-
-    def checked(function: Callable[..., Any]) -> timing.Timer | str:
+    checks = bool(others) and tolerance != math.inf
+    if checks and (reason := _checking.why_no_evidence(reference)):
+        raise ValueError(
+            f"sides[{first!r}] {reason}, so there is nothing to check the others against. "
+            "To time them without a check, pass tolerance=math.inf"
+        )
+    if tolerance is None:
+        tolerance = _checking.default_tolerance(reference)
+    calls: dict[str, Callable[[], Any] | str] = {first: reference.call}
+    notes, held = [], []  # Until all are checked, no side's result may free its memory.
+    for other in others:
         try:
-            side = CallableSide(function, args, backward)
-            return _fault(side, reference, tolerance) or _warmed(side)
+            held.append(side := CallableSide(sides[other], args, backward, reference))
         except Exception as error:
-            return agreement.failure(error)
-
-    timers = {first: _warmed(reference), **{other: checked(sides[other]) for other in others}}
-    result = timing.measure(_case(name, args, backward), timers, rounds)
-    pairs = [(other, first) for other in others]
-    return Report(Run(FORMAT, machine.describe(), {}, list(sides), [result], pairs))
+            calls[other] = agreement.failure(error)
+            continue
+        calls[other] = (
+            _checking.fault(side, reference, tolerance) if checks else None
+        ) or side.call
+        notes += [f"{other}: {caveat}" for caveat in _checking.caveats(side, reference)]
+    return calls, notes
 
 
 def _require_valid(sides: Any, name: Any, rounds: Any, tolerance: Any) -> None:
@@ -76,85 +98,31 @@ def _require_valid(sides: Any, name: Any, rounds: Any, tolerance: Any) -> None:
         raise ValueError(f"tolerance must be None or a number from 0, not {tolerance!r}")
 
 
-def _require_evidence(name: str, side: CallableSide, args: Sequence[Any]) -> None:
-    """Refuses a check that could not fail."""
-    given = {path: as_array(leaf) for path, leaf in leaves(tuple(args), "args")}
-    written = [a for path, a in side.arguments.items() if a.tobytes() != given[path].tobytes()]
-    evidence = [*side.results.values(), *written]
-    if not evidence:
-        raise ValueError(
-            f"sides[{name!r}] returns no tensor and changes no argument, so there is nothing to "
-            f"check the others against. {_UNCHECKED}"
-        )
-    if all(array.size and np.isnan(_widened(array)).all() for array in evidence):
-        raise ValueError(f"sides[{name!r}] gives nothing but NaN. {_UNCHECKED}")
+def _tensors(value: Any) -> list[Any]:
+    return [leaf for _, leaf in _values.leaves(value) if not isinstance(leaf, Number)]
 
 
-def _warmed(side: CallableSide) -> timing.Timer:
-    """MindSpore compiles some things at the second call, and fills its pool of memory."""
-    timer = timing.timer(side.call)
-    timer(2)
-    return timer
+def _shape(arg: Any) -> tuple[int, ...]:
+    """A list of tensors has their count, and their mean size."""
+    if hasattr(arg, "__array__"):
+        return tuple(np.shape(arg))
+    sizes = [math.prod(np.shape(tensor)) for tensor in _tensors(arg)]
+    return (len(sizes), sum(sizes) // len(sizes)) if sizes else ()
 
 
-def _fault(side: CallableSide, reference: CallableSide, tolerance: float | None) -> str | None:
-    if tolerance == math.inf:
-        return None
-    if side.results.keys() != reference.results.keys():
-        got, expected = (", ".join(s.results) or "nothing" for s in (side, reference))
-        return f"returns {got}, where the first side returns {expected}"
-    if tolerance is None:
-        arrays = [a for s in (side, reference) for a in (s.results | s.arguments).values()]
-        tolerance = max(TOLERANCE.get(array.dtype.name, TOLERANCE["float32"]) for array in arrays)
-    # Two Cells need not have the same weights. Those that share a name and a shape are compared.
-    shared = {
-        path: gradient
-        for path, gradient in reference.weight_gradients.items()
-        if path in side.weight_gradients and side.weight_gradients[path].shape == gradient.shape
-    }
-    gradients = side.gradients | side.weight_gradients
-    return (
-        _difference(side.results, reference.results, tolerance)
-        or _difference(side.arguments, reference.arguments, tolerance, " after the call")
-        or _difference(gradients, reference.gradients | shared, tolerance)
-    )
-
-
-def _difference(got: Arrays, expected: Arrays, tolerance: float, when: str = "") -> str | None:
-    for path, array in expected.items():
-        if got[path].shape != array.shape:
-            return f"{path}{when} has the shape {got[path].shape}, not {array.shape}"
-        if array.dtype.kind in "biu" and (count := np.count_nonzero(got[path] != array)):
-            return f"{path}{when} differs in {count} of {array.size} whole numbers"
-    paths = [path for path, array in expected.items() if array.dtype.kind not in "biu"]
-    both = ([_widened(arrays[path]) for path in paths] for arrays in (got, expected))
-    for path, error in zip(paths, agreement.errors(*both)):
-        if error > tolerance:
-            return f"{path}{when} is {agreement.described(error)}, and {tolerance:g} is allowed"
-    return None
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
-def _case(name: str, args: Sequence[Any], backward: bool) -> Case:
-    """The largest tensor gives the shape and the dtype, by which rows are filtered and swept."""
-    tensors = [leaf for _, leaf in leaves(tuple(args), "") if not isinstance(leaf, Number)]
-    largest = as_array(max(tensors, key=lambda t: math.prod(t.shape), default=np.float32(0)))
-    dtype = largest.dtype.name
+def _case(name: str, args: Sequence[Any], shapes: list[tuple[int, ...]], backward: bool) -> Case:
+    dtype = next((_values.as_array(tensor).dtype.name for tensor in _tensors(args)), "float32")
     words = [name, ", ".join(filter(None, map(_described, args)))]
     words += [dtype] * (dtype != "float32") + ["+backward"] * bool(backward)
     title = " ".join(filter(None, words)) or "call"
-    return Case(title, name, largest.shape, dtype, bool(backward), {}, None)
+    return Case(title, name, shapes[0] if shapes else (), dtype, bool(backward), {}, None)
 
 
 def _described(arg: Any) -> str:
     if isinstance(arg, (Number, str)):
         return str(arg)
-    shapes = [leaf.shape for _, leaf in leaves(arg, "") if not isinstance(leaf, Number)]
-    if hasattr(arg, "shape"):
-        return "x".join(map(str, arg.shape)) or "0-d"
-    if shapes:
-        return f"{len(shapes)} tensors of {sum(map(math.prod, shapes)):,} values"
+    if hasattr(arg, "__array__"):
+        return "x".join(map(str, _shape(arg))) or "0-d"
+    if sizes := [math.prod(np.shape(tensor)) for tensor in _tensors(arg)]:
+        return f"{len(sizes)} tensors of {sum(sizes):,} values"
     return str(arg) if isinstance(arg, (tuple, list)) and len(arg) <= 8 else ""

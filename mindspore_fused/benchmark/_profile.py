@@ -6,7 +6,7 @@ import inspect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -15,10 +15,14 @@ from rich.table import Column, Table
 
 from mindspore_fused._runtime import devices, timeline
 from mindspore_fused._runtime.timeline import Span, Timeline
+from mindspore_fused.benchmark import tables, timing
 from mindspore_fused.benchmark._replacements import REPLACEMENTS
 from mindspore_fused.benchmark._text import rendered
+from mindspore_fused.benchmark.results import BUSY_SHARE
 
 WARM_UPS = 2  # A step's second call may compile too, as when its first has set up some state.
+_COSTLY = 0.01  # A share of the call.
+_LONGEST_TABLE = 15  # Past it, cheap ops of MindSpore's share one row.
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Profile:
     rows: tuple[Row, ...]
     milliseconds: float
     outside_milliseconds: float
+    is_busy: bool = False  # Whether other programs took much of the processors' time.
 
     def __repr__(self) -> str:
         numbers = [Column(title, justify="right") for title in ("Calls", "ms", "Share")]
@@ -50,14 +55,20 @@ class Profile:
             share = milliseconds / self.milliseconds
             table.add_row(name, str(calls), f"{milliseconds:.2f}", f"{share:.1%}", advice)
 
-        for row in self.rows:
+        cheap = [r for r in self.rows[_LONGEST_TABLE:] if not r.is_fused and r.share < _COSTLY]
+        for row in [row for row in self.rows if row not in cheap]:
             advice = ", if ".join(filter(None, (row.replacement, row.condition)))
             add(row.name, row.calls, row.milliseconds, "(is fused)" if row.is_fused else advice)
+        if cheap:
+            add("Other ops", sum(row.calls for row in cheap), sum(r.milliseconds for r in cheap))
         add("Outside any op", "", self.outside_milliseconds)
         add("Whole call", sum(row.calls for row in self.rows), self.milliseconds)
-        if not any(row.replacement for row in self.rows):
-            return rendered(table)
-        return rendered(table, "msf.fuse(model) swaps in the fused layers that fit a model.")
+        notes = tables.warnings([["busy"] * self.is_busy])
+        if any(row.replacement and row.share >= _COSTLY for row in self.rows):
+            notes.insert(
+                0, "msf.fuse(model) swaps in the fused layers that fit, and lists the rest."
+            )
+        return rendered(table, *notes)
 
 
 def profile(function: Callable[..., Any], *args: Any) -> Profile:
@@ -80,9 +91,11 @@ def profile(function: Callable[..., Any], *args: Any) -> Profile:
         )
     call = partial(function, *args)
     with timeline.reserved():
+        busy = timing.other_programs()
         for _ in range(WARM_UPS):
             timeline.finish(call)
-        return _report(timeline.of(call))
+        recorded = timeline.of(call)
+    return replace(_report(recorded), is_busy=busy() > BUSY_SHARE)
 
 
 class _Op(NamedTuple):

@@ -17,6 +17,7 @@ from mindspore_fused.benchmark import changes, results
 from mindspore_fused.benchmark.results import Estimate, Result, Run
 from mindspore_fused.benchmark.tables import three_digits
 
+Sweep = list[tuple[Sequence[int], Result]]  # Each row after its shape, from the smallest.
 Series = dict[str, list[Optional[Estimate]]]  # By its name in the legend: a value for each row.
 
 
@@ -34,7 +35,7 @@ def of_run(run: Run, path: Path) -> None:
         if sweeps := _sweeps(run.results):
             _lines(figure, run.sides, sweeps)
         else:
-            rows = [_marked(r.name, r.doubts(), r.faults) for r in run.results]
+            rows = [_marked(r.name, _marks(r)) for r in run.results]
             ratios = {r.heading: list(map(r.of, run.results)) for r in run.ratios()}
             times = {side: [_milliseconds(r, side) for r in run.results] for side in run.sides}
             has_ratios = any(map(any, ratios.values()))
@@ -78,8 +79,11 @@ def _machine(run: Run) -> str:
     return f"{facts['backend']} on {facts['processor']}, {facts['threads']} threads"
 
 
-def _marked(name: str, doubts: Sequence[str], faults: Any = ()) -> str:
-    marks = [*doubts, *(f"{side} fails" for side in faults)]
+def _marks(result: Result) -> list[str]:
+    return [*result.doubts(), *(f"{side} fails" for side in result.faults)]
+
+
+def _marked(name: str, marks: Sequence[str]) -> str:
     return f"{name}\n({', '.join(marks)})" if marks else name
 
 
@@ -105,11 +109,12 @@ def _bars(figure: Any, rows: Sequence[str], series: Series, are_ratios: bool) ->
         places, medians, errors = _with_errors(values)
         centres = places + (i + 0.5) * height - 0.4
         drawn[name] = axes.barh(centres, medians - start, height, start, xerr=errors, capsize=2)
-        labels = [three_digits(median) + "x" * are_ratios for median in medians]
-        axes.bar_label(drawn[name], labels, padding=3, fontsize=8)
+        for centre, median in zip(centres, medians):  # In a column, clear of the error bars.
+            label, place = three_digits(median) + "x" * are_ratios, axes.get_yaxis_transform()
+            axes.text(1.01, centre, label, transform=place, va="center", color=f"C{i}")
     axes.set_yticks(range(len(rows)), rows)
     axes.use_sticky_edges = not are_ratios
-    axes.margins(x=0.12)
+    axes.margins(x=0.05)
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="milliseconds a call")
     if are_ratios:
         axes.set(xscale="log", xlabel="speed, as a ratio: right of 1 is faster")
@@ -118,40 +123,48 @@ def _bars(figure: Any, rows: Sequence[str], series: Series, are_ratios: bool) ->
     _legend(figure, drawn)
 
 
-def _sweeps(rows: Sequence[Result]) -> dict[str, list[Result]]:
-    """Each kind of call at its sizes, in order. Empty unless every kind grows from size to size."""
+def _sweeps(rows: Sequence[Result]) -> dict[str, Sweep]:
+    """By the kind of call. Empty unless every kind is a sweep."""
     kinds: dict[str, list[Result]] = defaultdict(list)
-    for row in sorted(rows, key=lambda row: math.prod(row.shape)):
-        options = [
-            name if value is True else f"{name}={value}" for name, value in row.options.items()
-        ]
-        words = [row.op, *options, row.dtype, "+backward" * row.backward]
+    for row in rows:
+        options = [k if value is True else f"{k}={value}" for k, value in row.options.items()]
+        words = [row.op, *options, row.dtype * (row.dtype != "float32"), "+backward" * row.backward]
         kinds[" ".join(filter(None, words))].append(row)
+    found = {kind: _sweep(sizes) for kind, sizes in kinds.items()}
+    return found if all(found.values()) else {}
+
+
+def _sweep(rows: Sequence[Result]) -> Sweep:
+    """Along the first argument that grows from row to row, if one does."""
 
     def grows(small: Sequence[int], large: Sequence[int]) -> bool:
         return len(small) == len(large) and small != large and all(map(int.__le__, small, large))
 
-    shapes = [[row.shape for row in sweep] for sweep in kinds.values()]
-    is_sweep = all(len(s) > 1 and all(s[0]) and all(map(grows, s, s[1:])) for s in shapes)
-    return kinds if is_sweep else {}
+    for shapes in zip(*(row.shapes or [row.shape] for row in rows)):
+        ordered = sorted(shapes, key=math.prod)
+        if len(rows) > 1 and all(ordered[0]) and all(map(grows, ordered, ordered[1:])):
+            return [(shape, rows[shapes.index(shape)]) for shape in ordered]
+    return []
 
 
-def _lines(figure: Any, sides: Sequence[str], sweeps: dict[str, list[Result]]) -> None:
+def _lines(figure: Any, sides: Sequence[str], sweeps: dict[str, Sweep]) -> None:
     columns = min(len(sweeps), 2)
     rows, drawn = math.ceil(len(sweeps) / columns), {}
     figure.set_size_inches(1 + 5.5 * columns, 1 + 4 * rows)
-    for place, (title, sweep) in enumerate(sorted(sweeps.items()), 1):
+    for place, (title, sweep) in enumerate(sweeps.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
-        sizes = np.array([math.prod(result.shape) for result in sweep], float)
+        sizes = np.array([math.prod(shape) for shape, _ in sweep], float)
         for i, side in enumerate(sides):
-            places, medians, errors = _with_errors([_milliseconds(r, side) for r in sweep])
+            places, medians, errors = _with_errors([_milliseconds(r, side) for _, r in sweep])
             if places.size:
                 style = {"color": f"C{i}", "marker": ".", "capsize": 2}
                 drawn[side] = axes.errorbar(sizes[places], medians, errors, **style)
         axes.set(title=title, xscale="log", yscale="log", ylabel="milliseconds a call")
-        ticks = [_marked("x".join(map(str, r.shape)), r.doubts(), r.faults) for r in sweep]
+        ticks = ["x".join(map(str, shape)) + " *" * bool(_marks(row)) for shape, row in sweep]
         axes.set_xticks(sizes, ticks, rotation=30, ha="right", fontsize=8)
         axes.set_xticks([], minor=True)
+        if marks := dict.fromkeys(mark for _, row in sweep for mark in _marks(row)):
+            axes.set_xlabel(f"* {', or '.join(marks)}")
         _plain_numbers(axes.yaxis)
     _legend(figure, drawn)
 

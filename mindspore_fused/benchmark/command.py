@@ -33,6 +33,8 @@ def run(args: Namespace) -> int:
 
     chosen = Selection(args.ops, args.shapes, args.dtypes, args.causal, args.modes, args.against)
     runs = [_loaded(path, chosen) for path in args.load] or [_measured(chosen, args)]
+    for option in chosen.without_effect(runs[-1]):
+        print(f"{option} matches nothing in this run.", file=sys.stderr)
     if args.json:
         results.save(runs[-1], args.json)
     if len(runs) == 2:
@@ -54,6 +56,8 @@ def _loaded(path: Path, chosen: Selection) -> Run:
     if whole.results and not part.results:
         names = ", ".join(result.name for result in whole.results)
         raise ValueError(f"the filters leave nothing of {path}, which holds: {names}")
+    if whole.sides_under_test() and not part.sides_under_test():
+        raise ValueError(f"--modes leaves no fused side of {path}: it has {', '.join(whole.sides)}")
     return part
 
 
@@ -68,8 +72,6 @@ def _measured(chosen: Selection, args: Namespace) -> Run:
             torch = stack.enter_context(torch_side.TorchSide(threads))
             facts["pytorch"] = torch.version
             sides.append("pytorch")
-        elif "pytorch" in (args.against or ()):
-            print("PyTorch is left out: it must be installed, and runs on CPU.", file=sys.stderr)
         rounds = args.rounds or (3 if args.quick else timing.ROUNDS)
         # No thread redraws the bar while a side is timed.
         progress = track(workloads, "Measuring", console=Console(stderr=True), auto_refresh=False)

@@ -147,7 +147,9 @@ class MindSporeSide:
 
     def first_results(self) -> list[np.ndarray]:
         with self._selected():
-            results = [[t.asnumpy() for t in result] for result in self._cell(*self._args)]
+            # Held, or the next side might get this memory, with the right values in it.
+            self._first = self._cell(*self._args)
+            results = [[t.asnumpy() for t in result] for result in self._first]
         return [a.astype(np.float32) for a in [t.asnumpy() for t in self._targets] or results[0]]
 
     def seconds_per_call(self, count: int) -> float:

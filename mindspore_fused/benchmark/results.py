@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Optional
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 FORMAT: Literal[1] = 1
 BUSY_SHARE = 0.15  # Of the processors' time, taken by other programs.
@@ -19,6 +19,7 @@ WIDE_SPREAD = 0.10
 LEAST_ROUNDS = 3  # Fewer timings have no spread to speak of.
 
 _Amount = Annotated[float, Meta(ge=0, le=1e30)]
+_Shape = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**40)], ...], Meta(max_length=16)]
 _Seconds = Annotated[float, Meta(ge=1e-15, le=1e15)]
 
 
@@ -48,7 +49,7 @@ class Case(Struct):
 
     name: str
     op: str
-    shape: tuple[Annotated[int, Meta(ge=0, le=2**40)], ...]
+    shape: _Shape
     dtype: str
     backward: bool
     options: dict[str, Any]
@@ -59,11 +60,14 @@ class Result(Case, omit_defaults=True):
     seconds: dict[str, Annotated[list[_Seconds], Meta(min_length=1)]]
     faults: dict[str, str]
     busy: Optional[_Amount] = None
+    shapes: list[_Shape] = field(default_factory=list)  # Of each of a user's arguments.
+    notes: list[str] = field(default_factory=list)
 
     def time(self, side: str) -> Optional[Estimate]:
         if side not in self.seconds:
             return None
-        return Estimate(*np.percentile(self.seconds[side], [25, 50, 75]).tolist())
+        reach = 25 if len(self.seconds[side]) >= LEAST_ROUNDS else 0
+        return Estimate(*np.percentile(self.seconds[side], [50 - reach, 50, 50 + reach]).tolist())
 
     def fastest(self, sides: Sequence[str]) -> Optional[Estimate]:
         return min(filter(None, map(self.time, sides)), key=lambda t: t.median, default=None)
@@ -71,12 +75,11 @@ class Result(Case, omit_defaults=True):
     def doubts(self, *sides: str) -> list[str]:
         """Why not to trust the times of these sides, or of any if none is given."""
         chosen = sides or self.seconds
-        rounds = {side: len(times) for side, times in self.seconds.items() if side in chosen}
-        times = [self.time(side) for side, count in rounds.items() if count >= LEAST_ROUNDS]
+        timed = [side for side in chosen if side in self.seconds]
         found = {
             "busy": (self.busy or 0) > BUSY_SHARE,
-            "wide spread": any(time and time.spread > WIDE_SPREAD for time in times),
-            "few rounds": len(times) < len(rounds),
+            "wide spread": any(t and t.spread > WIDE_SPREAD for t in map(self.time, timed)),
+            "few rounds": any(len(self.seconds[side]) < LEAST_ROUNDS for side in timed),
         }
         return [doubt for doubt, holds in found.items() if holds]
 

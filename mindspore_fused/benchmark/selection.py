@@ -77,11 +77,20 @@ class Selection(NamedTuple):
         ]
         return msgspec.structs.replace(run, sides=sides, results=rows)
 
+    def without_effect(self, run: Run) -> list[str]:
+        """The options that ask for what the run does not hold."""
+        words = {word for side in run.sides for word in side.split()}
+        ops, dtypes = {r.op for r in run.results}, {r.dtype for r in run.results}
+        asked = {"ops": ops, "dtypes": dtypes, "modes": words, "against": words}
+        idle = [f"--{k} {v}" for k in asked for v in getattr(self, k) or () if v not in asked[k]]
+        return idle + ["--causal"] * (self.causal and "attention" not in ops)
+
     def _has_row(self, result: Result) -> bool:
         is_full_attention = result.op == "attention" and not result.options.get("causal")
+        sizes = [Size(s, result.options.get("key_heads")) for s in (result.shape, *result.shapes)]
         return (
             _allows(self.ops, result.op)
-            and _allows(self.sizes, Size(result.shape, result.options.get("key_heads")))
+            and any(_allows(self.sizes, size) for size in sizes)
             and _allows(self.dtypes, result.dtype)
             and not (self.causal and is_full_attention)
         )

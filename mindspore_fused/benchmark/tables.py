@@ -39,7 +39,8 @@ def of_run(run: Run) -> str:
     if limits := [f"{rate:.0f} {unit}/s" for unit, rate in run.limits.items()]:
         caption += f" Limits here: {', '.join(limits)}."
     faults = [f"{r.name}, {side}: {fault}" for r in results for side, fault in r.faults.items()]
-    return _page(_table(columns, doubts), caption, *faults, *_warnings(doubts))
+    notes = [f"Note on {result.name}, {note}." for result in results for note in result.notes]
+    return _page(_table(columns, doubts), caption, *faults, *notes, *warnings(doubts))
 
 
 def of_changes(before: Run, after: Run, names: Sequence[str]) -> str:
@@ -60,7 +61,7 @@ def of_changes(before: Run, after: Run, names: Sequence[str]) -> str:
         for result in run.results
         for side, fault in result.faults.items()
     ]
-    notes = [*faults, *_machines(before, after), *_warnings(doubts)]
+    notes = [*faults, *_machines(before, after), *warnings(doubts)]
     return _page(_table(columns, doubts, of_text=2), caption, *notes)
 
 
@@ -117,7 +118,7 @@ def _throughput(run: Run, result: Result) -> str:
     if not time or not work:
         return ""
     rate, limit = work.amount / time.median, run.limits.get(work.unit)
-    return f"{rate:.0f} {work.unit}/s" + (f", {rate / limit:.0%}" if limit else "")
+    return f"{three_digits(rate)} {work.unit}/s" + (f", {rate / limit:.1%}" if limit else "")
 
 
 def _machines(before: Run, after: Run) -> Iterator[str]:
@@ -128,6 +129,6 @@ def _machines(before: Run, after: Run) -> Iterator[str]:
         yield f"{fact}: {old} in the first run, and {new} in the second."
 
 
-def _warnings(doubts: Iterable[list[str]]) -> list[str]:
+def warnings(doubts: Iterable[list[str]]) -> list[str]:
     found = {doubt for row in doubts for doubt in row}
     return [f"Warning, {doubt}: {text}." for doubt, text in _WARNINGS.items() if doubt in found]

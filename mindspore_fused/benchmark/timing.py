@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from mindspore_fused._runtime import machine
+from mindspore_fused.benchmark import agreement
 from mindspore_fused.benchmark.results import Case, Result
 
 ROUNDS = 11
@@ -50,19 +51,29 @@ def take_turn(side: Timer) -> float:
     return side(math.ceil(_LEAST_SECONDS / side(1)))
 
 
-def measure(case: Case, sides: Mapping[str, Timer | str], rounds: int) -> Result:
-    """Each side is checked and warm, or else is the reason why it cannot be timed."""
-    timed = {name: side for name, side in sides.items() if not isinstance(side, str)}
+def measure(case: Case, sides: Mapping[str, Timer | str], rounds: int, warm_ups: int = 0) -> Result:
+    """Each side has been checked, or else is the reason why it cannot be timed."""
     faults = {name: side for name, side in sides.items() if isinstance(side, str)}
-    seconds: dict[str, list[float]] = {name: [] for name in timed}
-    busy = _other_programs()
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+
+    def take_turns(turn: Callable[[Timer], float]) -> None:
+        for name, side in sides.items():
+            if not isinstance(side, str) and name not in faults:
+                try:
+                    seconds[name].append(turn(side))
+                except Exception as error:
+                    faults[name] = agreement.failure(error)
+
+    for _ in range(warm_ups):
+        take_turns(lambda side: side(1))
+    busy = other_programs()
     for _ in range(rounds):
-        for name, side in timed.items():
-            seconds[name].append(take_turn(side))
-    return Result(**msgspec.structs.asdict(case), seconds=seconds, faults=faults, busy=busy())
+        take_turns(take_turn)
+    counted = {name: times[warm_ups:] for name, times in seconds.items() if name not in faults}
+    return Result(**msgspec.structs.asdict(case), seconds=counted, faults=faults, busy=busy())
 
 
-def _other_programs() -> Callable[[], float]:
+def other_programs() -> Callable[[], float]:
     """Returns a function for their share of our processors' time since now."""
     ours = os.sched_getaffinity(0)
 

@@ -31,9 +31,10 @@ class Workload:
         if isinstance(self.shape, str):
             return
         cases, refusal = self.declared.cases, f"{self.op} cannot take the shape {self._size}"
-        is_misgrouped = self.key_heads and self.op != "attention"
+        if self.key_heads and self.op != "attention":
+            raise ValueError(f"{refusal}: only attention has key heads")
         is_ragged = self.shape and self.shape[-1] % cases.width_multiple
-        if len(self.shape) not in cases.ranks or 0 in self.shape or is_misgrouped or is_ragged:
+        if len(self.shape) not in cases.ranks or 0 in self.shape or is_ragged:
             raise ValueError(f"{refusal}: it needs {cases.axes}")
         if self.key_heads and self.shape[1] % self.key_heads:
             raise ValueError(f"{refusal}: its key heads must divide its heads")

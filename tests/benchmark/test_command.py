@@ -164,7 +164,7 @@ def test_op_without_rivals(monkeypatch, capsys):
         ("--ops attention --shapes 4x4", "cannot take the shape 4x4: it needs BATCHxHEADS"),
         ("--ops attention gelu --shapes 4x4", "attention cannot take"),
         ("--ops dense --shapes 4x4x4 4x4", "dense cannot take the shape 4x4:"),
-        ("--ops gelu --shapes 1x4/2x8x8", "gelu cannot take the shape 1x4/2x8x8"),
+        ("--ops gelu --shapes 1x4/2x8x8", "1x4/2x8x8: only attention has key heads"),
         ("--shapes 1x4/3x8x8", "key heads must divide"),
         ("--shapes 1x1x1x1x1x1x1x1x1", "no op takes a shape of 9 axes"),
         ("--fail-below 0.9", "add --load OLD --load NEW"),

@@ -1,4 +1,7 @@
+import copy
+import itertools
 import math
+from dataclasses import make_dataclass
 from functools import partial
 
 import mindspore as ms
@@ -12,6 +15,7 @@ from mindspore_fused.benchmark import timing
 from tests.backends import BEST_CPU
 from tests.benchmark.runs import rows, texts
 from tests.numeric import tensor
+from tests.processes import run
 
 compare = partial(msf.benchmark.compare, rounds=1)
 VALUES = np.random.default_rng(0).standard_normal((4, 8), np.float32)
@@ -64,11 +68,11 @@ def test_report(x, tmp_path, capsys):
 
 
 def test_reports_add_up_to_a_sweep(tmp_path):
-    sides = {"a": double, "b": doubling()}
-    report = sum(compare(sides, tensor(np.ones((size, 8)))) for size in (2, 4))
-    assert [row["workload"] for row in rows(str(report))] == ["2x8", "4x8"]
+    sides, fixed = {"a": ops.matmul, "b": ops.MatMul()}, tensor(np.ones((9, 8)))
+    report = sum(compare(sides, fixed, tensor(np.ones((8, size)))) for size in (2, 4))
+    assert [row["workload"] for row in rows(str(report))] == ["9x8, 8x2", "9x8, 8x4"]
     report.plot(tmp_path / "chart.svg")
-    assert {"a", "b", "milliseconds a call"} <= set(texts(tmp_path / "chart.svg"))
+    assert {"a", "b", "8x2 *", "8x4 *"} <= set(texts(tmp_path / "chart.svg"))
 
 
 def test_the_name_describes_the_arguments(x):
@@ -82,10 +86,9 @@ def test_the_name_describes_the_arguments(x):
     ("second", "message"),
     [
         (lambda x: x * 2.00001, None),
-        (lambda x: (x * 2).astype(ms.float16), None),
-        (lambda x: (x * 2).astype(ms.bfloat16), None),
+        (lambda x: (x * 2.04).astype(ms.bfloat16), "the tolerance is 0.0001"),
         (lambda x: x.asnumpy() * 2, None),
-        (lambda x: x * 2.002, "result is off by 1.0e-03, and 0.0001 is allowed"),
+        (lambda x: x * 2.002, "result is off by 1.0e-03, and the tolerance is 0.0001"),
         (lambda x: x * math.nan, "off by an infinity or a NaN"),
         (lambda x: (x * 2)[None], "has the shape (1, 4, 8), not (4, 8)"),
         (lambda x: (x * 2, x), "returns result[0], result[1], where the first side returns result"),
@@ -108,6 +111,82 @@ def test_a_late_error_is_its_own_sides(x):
     assert (list(result.seconds), list(result.faults)) == (["a", "c"], ["late"])
 
 
+def test_a_side_that_raises_while_it_is_timed(x):
+    calls = itertools.count()
+
+    def tiring(x):
+        assert next(calls) < 6, "tired"
+        return x * 2
+
+    assert "failed: tired" in fault(double, tiring, x, rounds=5)
+
+
+@pytest.fixture(scope="module")
+def squaring(tmp_path_factory):
+    """Makes a Custom op that leaves its last values unwritten."""
+    folder = tmp_path_factory.mktemp("kernels")
+    (folder / "square.cpp").write_text("""
+        #include <cstdint>
+        #define SQUARE(unwritten) \\
+          extern "C" int Square##unwritten(int, float** data, int*, int64_t** shapes) { \\
+            for (int i = 0; i < shapes[0][0] * shapes[0][1] - unwritten; ++i) \\
+              data[1][i] = data[0][i] * data[0][i]; \\
+            return 0; \\
+          }
+        SQUARE(0) SQUARE(3)
+    """)
+    run("c++", "-shared", "-fPIC", "square.cpp", "-o", "square.so", cwd=folder)
+    path = folder / "square.so"
+    return lambda unwritten: ops.Custom(
+        f"{path}:Square{unwritten}", lambda s: s, lambda d: d, "aot"
+    )
+
+
+def test_a_kernel_gets_no_credit_for_what_its_memory_held(squaring, x):
+    sides = {"stock": ops.square, "whole": squaring(0), "part": squaring(3)}
+    for _ in range(3):  # The timings leave right results in the pool.
+        (result,) = compare(sides, x).results
+        assert (list(result.seconds), list(result.faults)) == (["stock", "whole"], ["part"])
+
+
+def test_16_bits_get_the_tolerance_of_the_first_side(x):
+    narrow = x.astype(ms.float16)
+    report = compare({"a": double, "b": lambda x: x.astype(ms.float32) * 2.002}, narrow)
+    assert not report.results[0].faults
+    assert "Note on 4x8 float16, b: result is float32, where the first side's is" in str(report)
+
+
+@pytest.mark.parametrize("stock", [nn.SGD, nn.Adam, nn.AdamWeightDecay])
+def test_optimizers_are_checked_by_their_weights(x, stock):
+    def optimizer(rate):
+        return stock([ms.Parameter(tensor(VALUES), name) for name in "ab"], learning_rate=rate)
+
+    assert fault(optimizer(0.1), msf.nn.FusedOptimizer(optimizer(0.1)), (x, x)) is None
+    wrong = msf.nn.FusedOptimizer(optimizer(0.2))
+    assert "the weight a after the call is off" in fault(optimizer(0.1), wrong, (x, x))
+
+
+def test_a_step_that_hides_its_weights_is_checked_by_its_second_loss(x):
+    model = nn.WithLossCell(nn.Dense(8, 8), nn.MSELoss())
+
+    def step(rate):
+        own = copy.deepcopy(model)
+        cell = nn.TrainOneStepCell(own, nn.SGD(own.trainable_params(), rate))
+        return lambda x: cell(x, x)
+
+    assert fault(step(0.1), step(0.1), x) is None
+    assert "result of the second call is off" in fault(step(0.1), step(0.0), x)
+
+
+def test_pytorch_sides():
+    torch = pytest.importorskip("torch")
+    ones, layer = torch.ones(4), torch.nn.Linear(4, 4).bfloat16()
+    assert fault(lambda t: t.add_(1), lambda t: t.add_(1), ones) is None
+    assert ones.tolist() == [1] * 4
+    assert fault(layer, layer, ones.bfloat16()) is None
+    assert fault(layer, lambda t: layer(t) * 2, ones.bfloat16())
+
+
 def test_tolerance(x):
     assert fault(double, lambda x: x * 2.002, x, tolerance=1e-2) is None
     assert fault(double, lambda x: x * 2.00001, x, tolerance=0)
@@ -116,10 +195,12 @@ def test_tolerance(x):
 
 def test_nested_results_and_whole_numbers(x):
     def returning(count):
-        return lambda x: {"y": [x], "count": ms.Tensor([10**9, count])}
+        return lambda x: {"y": [x], "in": box(ms.Tensor([10**9, count]))}
+
+    box = make_dataclass("Box", ["count"])
 
     assert fault(returning(1), returning(1), x) is None
-    assert "result['count'] differs in 1 of 2" in fault(returning(1), returning(2), x)
+    assert "result['in'].count differs in 1 of 2" in fault(returning(1), returning(2), x)
 
 
 def test_infinities_neither_fail_nor_hide_a_fault():
@@ -173,6 +254,28 @@ def test_backward_in_each_mode(x, compiled):
         assert fault(stock, compiled(mine), 2.0, x, ms.Tensor([1]), backward=True) is None
 
 
+def test_backward_through_a_partial(x, mode):
+    def stopped(scale, x, power):
+        return scale * ops.stop_gradient(x) ** power
+
+    def right(scale, x, power):
+        return scale * x**power
+
+    assert fault(nn.GELU(), partial(msf.ops.gelu, approximate="tanh"), x, backward=True) is None
+    sides = partial(right, 2.0, power=2), partial(stopped, 2.0, power=2)
+    assert "gradient of args[0] is off" in fault(*sides, x, backward=True)
+
+
+def test_unequal_or_unchecked_gradients_are_noted(x):
+    layer = nn.Dense(8, 8)
+    renamed = copy.deepcopy(layer)
+    renamed.weight.name = "w"
+    sides = {"cell": layer, "same": layer, "function": lambda x: layer(x), "renamed": renamed}
+    function, other = compare(sides, x, backward=True).results[0].notes
+    assert function.startswith("function: its gradients hold 32 values and the first side's 104")
+    assert other == "renamed: unchecked, since only one of the sides has it: the gradient of w"
+
+
 def test_the_weights_of_cells_get_gradients(x, mode):
     class Frozen(nn.LayerNorm):
         def construct(self, x):
@@ -219,6 +322,7 @@ def test_a_small_gradient_of_a_large_result_is_checked(x):
         ({"a": lambda x: {}["key"], "b": double}, {}, KeyError, "key"),
         ({"a": lambda x: None, "b": double}, {}, ValueError, "nothing to check"),
         ({"a": lambda x: x * math.nan, "b": double}, {}, ValueError, "nothing but NaN"),
+        ({"a": ops.zeros_like, "b": double}, {"backward": True}, ValueError, "only zeros"),
         ({"a": ops.argmax}, {"backward": True}, ValueError, "float Tensor among the results"),
     ],
 )

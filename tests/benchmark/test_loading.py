@@ -40,7 +40,7 @@ def test_table(bench):
             "fused eager": "1.00 ±5%",
             "pytorch": "1,500 ±0%",
             "over pytorch": "1500.00x",
-            "fused, share of limit": "10 GB/s, 50%",
+            "fused, share of limit": "10.0 GB/s, 50.0%",
         }
     ]
     assert "Warning" not in text
@@ -91,6 +91,12 @@ def test_filters_choose_sides(bench, tmp_path):
     assert rows(text)[0]["over stock"] == "2.00x"
     part = json.loads((tmp_path / "part.json").read_text())
     assert part["sides"] == list(part["results"][0]["seconds"]) == ["fused eager", "stock eager"]
+
+
+def test_an_option_that_matches_nothing_is_named(bench):
+    _, text = bench(run_of(result()), options="--against stock vendor --ops gelu dense --causal")
+    idle = [line.split(" matches")[0] for line in text.splitlines() if "matches nothing" in line]
+    assert idle == ["--ops dense", "--against vendor", "--causal"]
 
 
 def test_two_runs(bench, tmp_path):
@@ -166,6 +172,7 @@ def test_a_gate_that_compares_nothing_fails(bench):
     ("runs", "options", "message"),
     [
         ([run_of(result())], "--ops dense", "leave nothing of"),
+        ([run_of(result())], "--modes compiled", "leaves no fused side"),
         ([run_of(result())] * 3, "", "compares two, not 3"),
         ([run_of(result())], "--fail-below 1", "compares two runs"),
         ([run_of(result()), run_of(result("dense"))], "", "no workload in common"),

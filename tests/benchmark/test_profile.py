@@ -3,6 +3,7 @@
 import pkgutil
 import tempfile
 import time
+from dataclasses import replace
 
 import mindspore as ms
 import numpy as np
@@ -12,10 +13,11 @@ from mindspore import nn, ops
 import mindspore_fused as msf
 from mindspore_fused._runtime import devices, timeline
 from mindspore_fused._runtime.timeline import Span, Timeline
-from mindspore_fused.benchmark import profile
+from mindspore_fused.benchmark import profile, timing
 from mindspore_fused.benchmark._profile import Profile, Row, _report
 from mindspore_fused.benchmark._replacements import REPLACEMENTS
 from tests.backends import BEST_CPU
+from tests.benchmark.runs import rows
 from tests.numeric import tensor
 from tests.processes import python
 
@@ -59,7 +61,6 @@ def test_stock_step_gets_replacements(mode):
     assert found["BiasAddGrad"] == (1, "msf.nn.Dense")
     assert found["ApplyMomentum"] == (4, "msf.nn.FusedOptimizer")
     assert found["AssignAdd"] == (1, None)
-    assert "msf.fuse(model)" in str(report)
 
 
 def test_fused_step_shows_its_kernels(mode):
@@ -202,17 +203,36 @@ def test_replacements_are_public():
 
 
 def test_table():
-    rows = (
+    given = (
         Row("[bold]:smile:[/]", False, 2, 5.0, 0.5, "msf.nn.Dense", "in a dense layer"),
         Row("Gelu", True, 1, 3.0, 0.3, None, None),
     )
-    lines = str(Profile(rows, 10.0, 2.0)).splitlines()
+    lines = str(Profile(given, 10.0, 2.0)).splitlines()
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:6]] == [
         ["[bold]:smile:[/]", "2", "5.00", "50.0%", "msf.nn.Dense, if in a dense layer"],
         ["Gelu", "1", "3.00", "30.0%", "(is fused)"],
         ["Outside any op", "", "2.00", "20.0%", ""],
         ["Whole call", "3", "10.00", "100.0%", ""],
     ]
+
+
+def test_cheap_ops_share_a_row_and_get_no_advice():
+    cheap = [Row(f"Op{i}", False, 2, 0.1, 0.001, "msf.nn.Dense", None) for i in range(30)]
+    ours, costly = Row("Gelu", True, 1, 0.01, 0.0001, None, None), replace(cheap[0], share=0.5)
+    text = str(Profile((*cheap, ours), 100.0, 2.0))
+    assert [(row["Op"], row["Calls"]) for row in rows(text)[14:17]] == [
+        ("Op14", "2"),
+        ("Gelu", "1"),
+        ("Other ops", "30"),
+    ]
+    assert "msf.fuse" not in text
+    assert "msf.fuse" in str(Profile((costly,), 100.0, 2.0))
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_a_busy_machine_is_named(share, monkeypatch):
+    monkeypatch.setattr(timing, "other_programs", lambda: lambda: share)
+    assert ("Warning, busy" in str(profile(ops.sin, X))) == bool(share)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
