@@ -1,10 +1,13 @@
 import re
 import sys
+from dataclasses import replace
+from itertools import cycle
 
 import mindspore as ms
 import pytest
 
 from mindspore_fused import _check, cli
+from mindspore_fused._catalog._sample import FLOATS
 from mindspore_fused._runtime import devices, dispatch, is_eager
 from mindspore_fused._runtime.libraries import Unavailable
 from mindspore_fused.benchmark import workloads
@@ -24,8 +27,18 @@ def rows_of(report):
     return dict(re.findall(r"^(.*?) *(kernel|vendor|fallback) +ok$", report, re.MULTILINE))
 
 
+@pytest.fixture
+def dtypes_in_turn(monkeypatch):
+    """Each call in one dtype. The ops' own tests run every dtype on every backend."""
+    calls = workloads.CHECKS[: len(workloads.CHECKS) // len(FLOATS)]
+    checks = [replace(call, dtype=dtype) for call, dtype in zip(calls, cycle(FLOATS))]
+    monkeypatch.setattr(workloads, "CHECKS", checks)
+
+
 @pytest.mark.parametrize("target", [BEST_CPU, CUDA, ASCEND], ids=["cpu", "cuda", "ascend"])
-def test_check(target, capsys):
+def test_check(target, request, capsys):
+    if target is not BEST_CPU:
+        request.getfixturevalue("dtypes_in_turn")
     with target.selected():
         assert cli.main(["check"]) == 0
     report = capsys.readouterr().out
@@ -58,7 +71,8 @@ def test_check_fails_without_kernels(few_checks, monkeypatch, capsys):
     assert last.startswith("No kernel ran: the library is missing")
 
 
-def test_check_of_the_fallback_alone(monkeypatch, capsys):
+@pytest.mark.without_queues
+def test_check_of_the_fallback_alone(dtypes_in_turn, monkeypatch, capsys):
     monkeypatch.setenv("MINDSPORE_FUSED_BACKEND", "fallback")
     before = BEST_CPU.backend.launches("Gelu")
     assert cli.main(["check"]) == 0

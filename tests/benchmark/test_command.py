@@ -66,8 +66,9 @@ def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
     assert {row["fused eager"] for row in rows(capsys.readouterr().out)} == {"fails"}
 
 
+@pytest.mark.without_queues
 def test_rivals_compute_the_same(measured):
-    """Each op gets one shape of its own rank, so that one process of PyTorch's serves all."""
+    """By rank, since each run starts a process for PyTorch."""
     shapes = ["8x8", "8x8x8", "1x8x8x8"]
     results = []
     for shape in shapes:

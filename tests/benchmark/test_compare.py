@@ -144,9 +144,11 @@ def squaring(tmp_path_factory):
 
 def test_a_kernel_gets_no_credit_for_what_its_memory_held(squaring, x):
     sides = {"stock": ops.square, "whole": squaring(0), "part": squaring(3)}
-    for _ in range(3):  # The timings leave right results in the pool.
-        (result,) = compare(sides, x).results
-        assert (list(result.seconds), list(result.faults)) == (["stock", "whole"], ["part"])
+    earlier = [ops.square(x) for _ in range(20)]
+    assert earlier[-1].asnumpy().all()
+    del earlier  # The pool is now full of right results.
+    (result,) = compare(sides, x).results
+    assert (list(result.seconds), list(result.faults)) == (["stock", "whole"], ["part"])
 
 
 def test_16_bits_get_the_tolerance_of_the_first_side(x):

@@ -35,7 +35,7 @@ def test_checks_and_timing_run_without_mindspore(tmp_path):
     assert "| attention 1x8x8x8 causal bfloat16, backward alone |" in report
     assert "| clipping, AdamW and EMA 700x1500 |" in report
     assert "| noise resnet50 |" in report
-    assert "| attention 1x8x8x8 in groups of 4 |" in report
+    assert "| attention 1x8/2x8x8 |" in report
     for workload in workloads.declared("on_gpu"):
         assert (f"| {workload.op} " in report) == CUDA.backend.has(workload.forward.name)
 
