@@ -90,8 +90,8 @@ SAMPLES = Samples(
 
 
 def _sample(shape: Shape, mode: int = HALVES) -> Sample:
-    """`shape` is (B, S, H, D), with D cut to whole pairs. The tables are (1, S, 1, D)."""
-    return _of((*shape[:3], shape[3] // 2 * 2), (1, shape[1], 1), mode)
+    """`shape` is (B, S, H, D). The tables are (1, S, 1, D)."""
+    return _of(shape, (1, shape[1], 1), mode)
 
 
 def _spelled_out(chunk: Callable[..., Any], cat: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,9 +22,15 @@ STEP = 1e-6
 # The meaning does not round as `compute_dtype` does. The ops' own tests hold them to that rounding.
 ARITHMETIC_IN = {"float32": ARITHMETIC, "bfloat16": 4 * ROUNDING[ms.bfloat16]}
 
-_small = [
-    replace(w, shape=tuple(min(size, 5) for size in w.shape)) for w in workloads.declared("checks")
-]
+
+def _shrunk(workload):
+    *leading, width = (min(size, 5) for size in workload.shape)
+    return replace(
+        workload, shape=(*leading, width - width % workload.declared.cases.width_multiple)
+    )
+
+
+_small = list(map(_shrunk, workloads.declared("checks")))
 WORKLOADS = {w.name: w for w in _small}
 PLAIN = [next(w for w in _small if w.op == op) for op in OPS]  # Each op's first.
 
