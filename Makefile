@@ -45,7 +45,7 @@ test-suites: build $(VENV)/.test
 		--ignore tests/ops/test_huge.py $(PYTEST_OPTIONS)
 
 bench: build $(VENV)/.test
-	python -m pytest bench $(PYTEST_OPTIONS)
+	mindspore-fused bench --against stock pytorch --json build/bench.json $(BENCH_OPTIONS)
 
 lint: $(VENV)/.lint
 	ruff check .

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib
 import io
@@ -38,6 +39,7 @@ _after_imports: float
 def load(side: str, case: Case, threads: int) -> None:
     global _loaded, _after_imports
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # The same for every side.
+    atexit.register(os._exit, 0)  # Else MindSpore prints an error for each Cell of a graph.
     name, options = SIDES[side]
     notes = io.StringIO()  # The libraries', and their progress bars.
     with contextlib.redirect_stdout(notes), contextlib.redirect_stderr(notes):

@@ -15,7 +15,7 @@ import numpy as np
 
 from mindspore_fused.benchmark import changes, results
 from mindspore_fused.benchmark.results import Estimate, Result, Run
-from mindspore_fused.benchmark.tables import three_digits
+from mindspore_fused.benchmark.tables import factor, three_digits
 
 Sweep = list[tuple[Sequence[int], Result]]  # Each row after its shape, from the smallest.
 Series = dict[str, list[Optional[Estimate]]]  # By its name in the legend: a value for each row.
@@ -110,7 +110,8 @@ def _bars(figure: Any, rows: Sequence[str], series: Series, are_ratios: bool) ->
         centres = places + (i + 0.5) * height - 0.4
         drawn[name] = axes.barh(centres, medians - start, height, start, xerr=errors, capsize=2)
         for centre, median in zip(centres, medians):  # In a column, clear of the error bars.
-            label, place = three_digits(median) + "x" * are_ratios, axes.get_yaxis_transform()
+            label = f"{factor(median)}x" if are_ratios else three_digits(median)
+            place = axes.get_yaxis_transform()
             axes.text(1.01, centre, label, transform=place, va="center", color=f"C{i}")
     axes.set_yticks(range(len(rows)), rows)
     axes.use_sticky_edges = not are_ratios

@@ -11,7 +11,15 @@ from rich.console import Console
 from rich.progress import track
 
 from mindspore_fused._runtime import machine
-from mindspore_fused.benchmark import changes, charts, results, tables, timing, torch_side
+from mindspore_fused.benchmark import (
+    changes,
+    charts,
+    isolation,
+    results,
+    tables,
+    timing,
+    torch_side,
+)
 from mindspore_fused.benchmark.contest import KINDS, MODES, Contest
 from mindspore_fused.benchmark.results import Run
 from mindspore_fused.benchmark.selection import Selection
@@ -75,7 +83,12 @@ def _measured(chosen: Selection, args: Namespace) -> Run:
         rounds = args.rounds or (3 if args.quick else timing.ROUNDS)
         # No thread redraws the bar while a side is timed.
         progress = track(workloads, "Measuring", console=Console(stderr=True), auto_refresh=False)
-        rows = [Contest(workload).measure(sides, rounds, torch) for workload in progress]
+        rows = [
+            isolation.measure(workload, sides, rounds)
+            if is_cpu and isolation.is_large(workload)
+            else Contest(workload).measure(sides, rounds, torch)
+            for workload in progress
+        ]
     if not any(side.startswith("vendor") for row in rows for side in (*row.seconds, *row.faults)):
         sides = [side for side in sides if not side.startswith("vendor")]
     return Run(results.FORMAT, facts, limits, sides, rows)

@@ -76,7 +76,9 @@ class Contest:
     def measure(self, names: Sequence[str], rounds: int, torch: TorchSide | None) -> Result:
         sides = {name: self.checked_side(name, torch) for name in names if self.has(name)}
         timers = {n: s if isinstance(s, str) else s.seconds_per_call for n, s in sides.items()}
-        w = self.workload
-        assert not isinstance(w.shape, str), "a model's name has no place in a report"
-        case = Case(w.name, w.op, w.shape, w.dtype, w.backward, w.all_options, Work(*w.work()))
-        return timing.measure(case, timers, rounds)
+        return timing.measure(case_of(self.workload), timers, rounds)
+
+
+def case_of(w: Workload) -> Case:
+    assert not isinstance(w.shape, str), "a model's name has no place in a report"
+    return Case(w.name, w.op, w.shape, w.dtype, w.backward, w.all_options, Work(*w.work()))

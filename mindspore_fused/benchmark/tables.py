@@ -99,10 +99,10 @@ def _time(result: Result | None, side: str) -> str:
 
 
 def _ratio(ratio: Estimate | None) -> str:
-    return f"{_factor(ratio.median)}x" if ratio else ""
+    return f"{factor(ratio.median)}x" if ratio else ""
 
 
-def _factor(value: float) -> str:
+def factor(value: float) -> str:
     return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
@@ -110,7 +110,7 @@ def _range(change: changes.Change) -> str:
     speed = change.speed()
     if not speed or "few rounds" in change.doubts():
         return ""
-    return f"{_factor(speed.low)} to {_factor(speed.high)}"
+    return f"{factor(speed.low)} to {factor(speed.high)}"
 
 
 def _throughput(run: Run, result: Result) -> str:

@@ -9,7 +9,7 @@ import pytest
 from mindspore_fused import cli
 from mindspore_fused._catalog import OPS
 from mindspore_fused._runtime import dispatch
-from mindspore_fused.benchmark import timing, torch_side, workloads
+from mindspore_fused.benchmark import isolation, timing, torch_side, workloads
 from mindspore_fused.benchmark.selection import Selection, Size
 from mindspore_fused.benchmark.workloads import Workload
 from mindspore_fused.ops import _gelu
@@ -149,6 +149,26 @@ def test_a_long_list_is_left_out_aloud_unless_asked_for(capsys):
 def test_each_op_takes_the_shapes_that_fit_it():
     found = chosen("1x2x8x16", "4X8x16", "4x8x16", ops=["attention", "dense"])
     assert [workload.name for workload in found] == ["attention 1x2x8x16", "dense 4x8x16"]
+
+
+def test_a_large_workload_gets_a_process(measured, monkeypatch):
+    monkeypatch.setattr(isolation, "_LARGE", 100)
+    before = BEST_CPU.backend.launches("GlobalNorm")
+    options = "--ops global_norm --shapes 2x64 --modes eager --against pytorch"
+    (result,) = measured(*options.split())
+    assert BEST_CPU.backend.launches("GlobalNorm") == before
+    assert list(result["seconds"]) == ["fused eager", *["pytorch"] * torch_side.is_installed()]
+
+
+def test_a_killed_process_costs_only_its_row(monkeypatch, tmp_path, capsys):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(isolation, "_LARGE", 100)
+    options = "--ops global_norm --shapes 2x64 2x8 --modes eager --against stock --rounds 1"
+    assert cli.main(["bench", *options.split()]) == 1
+    text = capsys.readouterr().out
+    assert [row["fused eager"] == "fails" for row in rows(text)] == [True, False]
+    assert "was killed" in text
 
 
 def test_op_without_rivals(monkeypatch, capsys):
