@@ -21,7 +21,6 @@ CLASSES, NEW_TOKENS = 1000, 32
 # No side drops anything, so the step that is checked is the step that is timed.
 _NO_DROPOUT = {
     "google-bert/bert-base-uncased": ("attention_probs_dropout_prob", "hidden_dropout_prob"),
-    "distilbert/distilgpt2": ("attn_pdrop", "embd_pdrop", "resid_pdrop"),
 }
 
 
@@ -60,8 +59,6 @@ CASES = {
     "smollm2": Case("SmolLM2-135M", _SMOLLM2, (2, 256), "CausalLM"),
     "swin": Case("Swin-T", "swin_tiny", _IMAGES, is_compiled=True),
     "resnet": Case("ResNet-50 with LARS", "resnet50", _IMAGES, optimizer="LARS"),
-    "gpt2": Case("distilgpt2", "distilbert/distilgpt2", (2, 256), "CausalLM"),
-    "vit": Case("ViT-B/32", "vit_b_32_224", _IMAGES),
     "smollm2-token": Case("SmolLM2-135M", _SMOLLM2, (1, 32), "CausalLM", None),
 }
 DEFAULT_CASES = ("bert", "smollm2", "swin", "resnet")

@@ -12,6 +12,7 @@ from cases import Case, Loaded
 from mindspore import nn, ops
 
 import mindspore_fused as msf
+from mindspore_fused._runtime import machine
 
 Tensors = Sequence[ms.Tensor]
 Update = Callable[[Tensors], Any]  # All that follows the gradients.
@@ -152,8 +153,7 @@ def load(case: Case, is_fused: bool, is_blocking: bool) -> Loaded:
     def step() -> float:
         value, grads = (compiled if case.is_compiled else loss_and_grads)(*inputs)
         update(grads)
-        ms.runtime.synchronize()
-        shadows[-1].asnumpy()  # The last write.
+        machine.wait()
         return float(value)
 
     return Loaded(

@@ -1,4 +1,4 @@
-"""The steps on PyTorch, with the models of `transformers` where those compute what mindcv's do."""
+"""The steps on PyTorch, with the models of `transformers`, set up to compute what mindcv's do."""
 
 from __future__ import annotations
 
@@ -38,41 +38,6 @@ def _resnet() -> nn.Module:
     return model
 
 
-class _VitBlock(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(768, MINDSPORE_EPSILON), nn.Linear(768, 3 * 768))
-        self.out = nn.Linear(768, 768)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(768, MINDSPORE_EPSILON),
-            nn.Linear(768, 3072),
-            nn.GELU("tanh"),
-            nn.Linear(3072, 768),
-        )
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = self.qkv(x).unflatten(-1, (3, 12, 64)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
-
-
-class _Vit(nn.Module):
-    """With mindcv's packed projection, which the ViT of `transformers` lacks."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.token, self.positions = (nn.Parameter(torch.zeros(1, n, 768)) for n in (1, 50))
-        self.patches = nn.Conv2d(3, 768, 32, 32)
-        blocks = (_VitBlock() for _ in range(12))
-        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(768, MINDSPORE_EPSILON))
-        self.head = nn.Linear(768, CLASSES)
-
-    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor]:
-        x = self.patches(images).flatten(2).transpose(1, 2)
-        x = torch.cat([self.token.expand(len(x), -1, -1), x], 1) + self.positions
-        return (self.head(self.blocks(x)[:, 0]),)
-
-
 def _adamw(weights: list[nn.Parameter]) -> Callable[[], None]:
     adamw = torch.optim.AdamW(weights, fused=True, **cases.ADAMW)
 
@@ -108,7 +73,7 @@ def load(case: Case) -> Loaded:
             case.model, dtype=torch.float32, attn_implementation="sdpa", **case.settings()
         )
     else:
-        model = {"swin_tiny": _swin, "resnet50": _resnet, "vit_b_32_224": _Vit}[case.model]()
+        model = {"swin_tiny": _swin, "resnet50": _resnet}[case.model]()
         initial = [w.detach().numpy() for w in model.parameters()]
         for weight, values in zip(initial, cases.drawn(initial)):
             weight[...] = values
