@@ -41,7 +41,11 @@ def _as_cell(function: Callable[..., Any]) -> nn.Cell:
 def _poison_the_pool(like: Arrays) -> None:
     """Else a kernel that writes only part of its result may find the rest there, already right."""
     sizes = [(math.ceil(array.nbytes / 4),) for array in like.values() if array.size]
-    _poison = [ms.ops.full(size, -1, dtype=ms.int32) for size in sizes]  # NaN, as any float.
+    # Many blocks, since the next to be handed out need not be the last that was freed.
+    words = sum(size for (size,) in sizes)
+    copies = max(2, min(64, 1024 // max(len(sizes), 1), 2**24 // max(words, 1)))
+    machine.wait()
+    _poison = [ms.ops.full(size, -1, dtype=ms.int32) for size in sizes * copies]  # NaN, as floats.
     machine.wait()
 
 
@@ -66,14 +70,15 @@ class CallableSide:
             return _values.arrays(self._args, "args") | named
 
         before = state()
-        returned = self._called(reference.results if reference else {})
+        expected: Arrays = reference.results if reference else {}
+        returned = self._called(expected)
         self.results: Arrays = _values.arrays(returned, "result")
         self.state = state()
         self.written = _values.changed(before, self.state)
         if self.written:  # An optimizer returns one flag, or one for each weight.
             self.results = {path: a for path, a in self.results.items() if a.dtype != bool}
         # It shows what the first did to any state that we cannot see.
-        again = _values.arrays(self._called({}), "result")
+        again = _values.arrays(self._called(expected), "result")
         self.later_results = {path: again[path] for path in self.results if path in again}
         self.gradients: Arrays = {}
         if backward:
