@@ -72,9 +72,8 @@ def _checked(
         except Exception as error:
             calls[other] = agreement.failure(error)
             continue
-        calls[other] = (
-            _checking.fault(side, reference, tolerance) if checks else None
-        ) or side.call
+        fault = _checking.fault(side, reference, tolerance) if checks else None
+        calls[other] = fault or side.call
         notes += [f"{other}: {caveat}" for caveat in _checking.caveats(side, reference)]
     return calls, notes
 
